@@ -1,0 +1,22 @@
+"""VERDICT tumour microstructure maps from multi-shell diffusion MRI."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from verdictmri.errors import InputError
+
+if TYPE_CHECKING:
+    from verdictmri.api import fit
+    from verdictmri.physics.protocol import Protocol
+
+__version__ = "0.1.0"
+__all__ = ["InputError", "Protocol", "fit"]
+
+# Imported on first use: torch takes a second or two, and `--help` should not wait for it.
+_HOMES = {"Protocol": "verdictmri.physics.protocol", "fit": "verdictmri.api"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'verdictmri' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

@@ -1,0 +1,35 @@
+"""Writing that survives being killed, a full disk, and other jobs on the same folder."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock
+
+
+@contextmanager
+def staging(scratch: Path, name: str) -> Iterator[Path]:
+    """Hold the lock called `name` and yield an empty folder in `scratch`, from which files are renamed into place.
+
+    The folder's name is fixed, so the next holder clears whatever a killed one left.
+    """
+    scratch.mkdir(parents=True, exist_ok=True)
+    folder = scratch / f".{name}.partial"
+    with FileLock(scratch / f".{name}.lock"):
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def write_bytes(path: Path, content: bytes, scratch: Path, replace: bool = True) -> None:
+    """Make `path` hold `content`, whole or not at all. `scratch` must be on the same file system."""
+    with staging(scratch, path.name) as folder:
+        if path.is_file() and (not replace or path.read_bytes() == content):
+            return
+        path.parent.mkdir(parents=True, exist_ok=True)
+        (folder / path.name).write_bytes(content)
+        (folder / path.name).replace(path)

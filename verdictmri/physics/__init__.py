@@ -1,0 +1,1 @@
+"""Protocols, signal equations, noise and normalisation. Arrays only."""

@@ -1,0 +1,91 @@
+"""Which b0s each diffusion-weighted volume is divided by."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from verdictmri.errors import InputError, Problems, listing
+from verdictmri.physics.protocol import Protocol
+
+TE_TOLERANCE_MS = 0.05
+
+
+@dataclass(frozen=True, eq=False)
+class Echo:
+    """The diffusion-weighted volumes of one series at one echo time, and the b0s that give their scale."""
+
+    series: int
+    volumes: np.ndarray
+    b0s: np.ndarray
+
+
+def find_echoes(protocol: Protocol) -> list[Echo]:
+    """Group the volumes. An echo with no b0 in its series takes those of other series, or is left without."""
+    labels = echo_labels(protocol)
+    weighted = ~protocol.is_b0
+    in_b0_only_series = ~np.isin(protocol.series, protocol.series[weighted])
+    echoes = []
+    for series, label in np.unique(np.stack([protocol.series, labels], axis=1)[weighted], axis=0):
+        in_series, b0s = protocol.series == series, protocol.is_b0 & (labels == label)
+        choices = (b0s & in_series, b0s & in_b0_only_series, b0s)
+        chosen = next((choice for choice in choices if choice.any()), b0s)
+        echoes.append(
+            Echo(int(series), np.flatnonzero(weighted & in_series & (labels == label)), np.flatnonzero(chosen))
+        )
+    return echoes
+
+
+def require_b0s(protocol: Protocol) -> list[Echo]:
+    echoes = find_echoes(protocol)
+    problems = Problems()
+    for echo in echoes:
+        if not len(echo.b0s):
+            shells = listing(shell for shell in protocol.shells if np.isin(shell.volumes, echo.volumes).any())
+            remedy = "Add it, or leave the shell out."
+            if np.isnan(protocol.te_ms[echo.volumes[0]]):
+                remedy = "The echo time is unknown: give it for every volume (EchoTime, or te_ms)."
+            problems.append(f"{shells} has no b0 of its own echo time, so its T2 decay cannot be divided out. {remedy}")
+    problems.refuse_if_any()
+    return echoes
+
+
+def echo_labels(protocol: Protocol) -> np.ndarray:
+    """Equal for volumes of the same echo time.
+
+    Where TE is unknown, only volumes of the same series are taken to share it, and only with the same δ and Δ.
+    """
+    known = np.isfinite(protocol.te_ms)
+    times = np.unique(protocol.te_ms[known])
+    starts = times[np.diff(times, prepend=-np.inf) > TE_TOLERANCE_MS]
+    keys = np.zeros((len(protocol), 3))
+    keys[known, 0] = np.searchsorted(starts, protocol.te_ms[known], side="right")
+    pulses = np.nan_to_num(np.stack([protocol.small_delta_ms, protocol.big_delta_ms], axis=1))
+    for series in np.unique(protocol.series[~known]):
+        unknown = ~known & (protocol.series == series)
+        keys[unknown, 0] = -1 - series
+        if len(np.unique(pulses[unknown & ~protocol.is_b0], axis=0)) > 1:
+            keys[unknown, 1:] = pulses[unknown]
+    return np.unique(keys, axis=0, return_inverse=True)[1]
+
+
+def adc_groups(protocol: Protocol) -> list[np.ndarray]:
+    """Sets of volumes that share an S0 and span several b-values, so that each tells of ADC. Shortest TE first."""
+    labels = echo_labels(protocol)
+    shell_of = np.zeros(len(protocol), dtype=int)
+    for number, shell in enumerate(protocol.shells, start=1):
+        shell_of[shell.volumes] = number
+
+    def spans(volumes: np.ndarray) -> bool:
+        return len(np.unique(shell_of[volumes])) > 1 and np.ptp(protocol.bvals[volumes]) > 0
+
+    groups: list[np.ndarray] = []
+    for label in np.unique(labels):
+        same_te = np.flatnonzero(labels == label)
+        by_series = [same_te[protocol.series[same_te] == series] for series in np.unique(protocol.series[same_te])]
+        standing_alone = all(spans(volumes) for volumes in by_series if not protocol.is_b0[volumes].all())
+        groups += filter(spans, by_series if standing_alone else [same_te])
+    if not groups:
+        raise InputError(
+            f"adc needs two b-values at one echo time, but the data have only {listing(protocol.shells) or 'b0s'}."
+        )
+    return groups

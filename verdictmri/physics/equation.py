@@ -1,0 +1,90 @@
+"""A signal model bound to a protocol: the sum of its compartments, and its derivatives."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from verdictmri.physics.axes import axis_maps
+from verdictmri.physics.compartments import FIXED_SHAPES, SHAPES
+from verdictmri.physics.models import Compartment, SignalModel
+from verdictmri.physics.protocol import Protocol
+
+# Each parameter of some voxels by name: (voxels,), and (voxels, 3) for the axis.
+Values = dict[str, Tensor]
+# For each parameter, how it changes with each coordinate that moves it: (voxels,), and (voxels, 3) for the axis.
+Tangents = dict[str, dict[int, Tensor]]
+
+
+class SignalEquation:
+    """Computes with the type and on the device of the tensor `like`."""
+
+    def __init__(self, model: SignalModel, protocol: Protocol, like: Tensor) -> None:
+        self.model = model
+        self.volumes = len(protocol)
+        self._constants = {name: like.new_tensor([value]) for name, value in model.constants.items()}
+        self._free = {c: SHAPES[c.shape](protocol, like) for c in model.compartments if c.shape in SHAPES}
+        fixed = [c for c in model.compartments if c.shape in FIXED_SHAPES]
+        b = like.new_tensor(protocol.b)
+        self._fixed_fractions = [c.fraction for c in fixed]
+        self._fixed_signals = torch.stack([FIXED_SHAPES[c.shape](b, model.constants[c.arguments[0]]) for c in fixed])
+
+    def __call__(self, values: Values) -> Tensor:
+        """S/S0, (voxels, volumes)."""
+        signal = self._fixed_part(values)
+        for compartment, _, attenuation in self._free_parts(values):
+            signal.addcmul_(values[compartment.fraction][:, None], attenuation)
+        return signal
+
+    def with_jacobian(self, values: Values, tangents: Tangents, jacobian: Tensor) -> Tensor:
+        """Return S/S0, and fill `jacobian`, (coordinates, voxels, volumes), with its derivatives."""
+        signal = self._fixed_part(values)
+        filled: set[int] = set()
+
+        def add(coordinate: int, left: Tensor, right: Tensor) -> None:
+            if coordinate in filled:
+                jacobian[coordinate].addcmul_(left, right)
+            else:
+                torch.mul(left, right, out=jacobian[coordinate])
+                filled.add(coordinate)
+
+        for fraction, attenuation in zip(self._fixed_fractions, self._fixed_signals, strict=True):
+            for coordinate, slope in tangents[fraction].items():
+                add(coordinate, slope[:, None], attenuation)
+        for compartment, coefficients, attenuation in self._free_parts(values):
+            weight = values[compartment.fraction][:, None]
+            signal.addcmul_(weight, attenuation)
+            for coordinate, slope in tangents[compartment.fraction].items():
+                add(coordinate, slope[:, None], attenuation)
+            for coordinate, slope in self._coefficient_slopes(compartment, coefficients, values, tangents).items():
+                add(coordinate, (slope * weight) @ self._free[compartment].design, attenuation)
+        return signal
+
+    def _arguments(self, compartment: Compartment, values: Values) -> list[Tensor]:
+        return [values[name] if name in values else self._constants[name] for name in compartment.arguments]
+
+    def _fixed_part(self, values: Values) -> Tensor:
+        return torch.stack([values[name] for name in self._fixed_fractions], dim=1) @ self._fixed_signals
+
+    def _free_parts(self, values: Values) -> Iterator[tuple[Compartment, Tensor, Tensor]]:
+        for compartment, shape in self._free.items():
+            coefficients = shape.coefficients(*self._arguments(compartment, values))
+            yield compartment, coefficients, shape.signal(coefficients)
+
+    def _coefficient_slopes(
+        self, compartment: Compartment, coefficients: Tensor, values: Values, tangents: Tangents
+    ) -> dict[int, Tensor]:
+        """The chain rule, applied to the few coefficients rather than to the many volumes."""
+        derivatives = self._free[compartment].derivatives(coefficients, *self._arguments(compartment, values))
+        slopes: dict[int, Tensor] = {}
+        for name, derivative in zip(compartment.arguments, derivatives, strict=True):
+            for coordinate, tangent in tangents.get(name, {}).items():
+                term = (derivative * tangent.T[..., None]).sum(0) if name == "axis" else derivative * tangent[:, None]
+                slopes[coordinate] = slopes[coordinate] + term if coordinate in slopes else term
+        return slopes
+
+
+def derived_maps(values: Values) -> Values:
+    """The maps of a VERDICT model that follow from its parameters."""
+    cellularity = {"cellularity": values["fic"] / values["radius"] ** 3}
+    return values | cellularity | (axis_maps(values["axis"]) if "axis" in values else {})

@@ -1,0 +1,32 @@
+"""Noise in magnitude images."""
+
+import torch
+from torch import Tensor
+
+# Noise below this share of the b0 counts as this much in weights and misfits, so that noise-free data stay finite.
+SMALLEST_NOISE = 1e-3
+
+
+def add_rician_noise(signal: Tensor, sigma: Tensor | float, generator: torch.Generator) -> Tensor:
+    real, imaginary = torch.randn(2, *signal.shape, generator=generator, dtype=signal.dtype, device=signal.device)
+    return real.mul_(sigma).add_(signal).square_().add_(imaginary.mul_(sigma).square_()).sqrt_()
+
+
+def with_noise_floor(signal: Tensor, sigma: Tensor) -> Tensor:
+    """√(S² + σ²), the offset-Gaussian stand-in for the mean of a Rician measurement."""
+    return torch.addcmul(sigma * sigma, signal, signal).sqrt_()
+
+
+def reduced_misfit(measured: Tensor, predicted: Tensor, sigma: Tensor, unknowns: int) -> Tensor:
+    """χ² per degree of freedom; all three arguments are (voxels, volumes)."""
+    residuals = with_noise_floor(predicted, sigma).sub_(measured).div_(sigma.clamp_min(SMALLEST_NOISE))
+    return residuals.square_().sum(1) / max(measured.shape[1] - unknowns, 1)
+
+
+def has_dropouts(measured: Tensor, predicted: Tensor, sigma: Tensor) -> Tensor:
+    """Whether each voxel has a zero or negative value that noise, rounding and interpolation cannot account for."""
+    found = measured.amin(1) <= 0
+    rows = found.nonzero()[:, 0]
+    gap = (predicted[rows] - measured[rows]) / sigma[rows].clamp_min(10 * SMALLEST_NOISE)
+    found[rows] = ((measured[rows] <= 0) & (gap > 6)).any(1)
+    return found
