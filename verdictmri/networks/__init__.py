@@ -1,0 +1,1 @@
+"""Network architectures, their training and the weight store."""

@@ -1,0 +1,32 @@
+"""What a network sees of a voxel. Stored weights depend on this: a change needs a new format version."""
+
+import torch
+from torch import Tensor
+
+from verdictmri.physics.models import SignalModel
+from verdictmri.physics.normalisation import Voxels
+from verdictmri.physics.protocol import Protocol
+from verdictmri.physics.shell_summary import Orientation, ShellSummary
+
+
+class Features:
+    """Each shell's mean and noise level and, for a model with an axis, its profile around the voxel's own axis.
+
+    They are computed with the scan's own directions and do not change with volume order or rotation, so one network
+    serves every pose of the head, and treats every axis alike.
+    """
+
+    def __init__(self, model: SignalModel, protocol: Protocol, like: Tensor) -> None:
+        self._shells = ShellSummary(protocol, like)
+        self._orientation = Orientation(protocol, like) if model.has_axis else None
+
+    def __call__(self, voxels: Voxels) -> tuple[Tensor, Tensor | None]:
+        """The features, scaled so that each varies about as much as a signal does, and the axis."""
+        mean, noise = self._shells.mean(voxels.signal), self._shells.mean(voxels.noise)
+        parts, axis = [mean, 0.1 * (noise.clamp_max(1) + 0.003).log()], None
+        if self._orientation:
+            axis = self._orientation.axis(voxels.signal, noise)
+            profile = self._orientation.profile(voxels.signal, mean, axis)
+            parts += [2 * profile.slope, 2 * profile.curvature, 0.3 * profile.u_mean, 0.3 * profile.u_spread]
+        # A b0 that is mostly noise can make a signal arbitrarily large.
+        return torch.cat(parts, dim=1).clamp_(-1.5, 1.5), axis

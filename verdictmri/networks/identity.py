@@ -1,0 +1,115 @@
+"""What a network needs a protocol to be, and how another protocol differs from that."""
+
+from dataclasses import asdict, dataclass
+from itertools import combinations_with_replacement
+from typing import Any
+
+import numpy as np
+
+from verdictmri.errors import listing
+from verdictmri.physics.echoes import echo_labels
+from verdictmri.physics.models import SignalModel
+from verdictmri.physics.protocol import TIMING_SYMBOLS, TIMING_TOLERANCES_MS, Protocol, b_jitter
+
+_TURN_DEGREES = 7.0  # how far motion correction may have turned each direction
+
+
+@dataclass(frozen=True)
+class ShellIdentity:
+    b: float
+    small_delta_ms: float
+    big_delta_ms: float
+    te_ms: float | None
+    echo: int  # equal for shells of one echo time
+    b0s: int  # at that echo time, in all series
+    directions: list[list[float]]  # zeros for a model without an axis
+
+    def __str__(self) -> str:
+        return f"b = {self.b:.0f}"
+
+    @property
+    def timings(self) -> list[float]:
+        return [self.small_delta_ms, self.big_delta_ms, np.nan if self.te_ms is None else self.te_ms]
+
+
+@dataclass(frozen=True)
+class ProtocolIdentity:
+    shells: list[ShellIdentity]
+
+    @classmethod
+    def of(cls, protocol: Protocol, model: SignalModel) -> "ProtocolIdentity":
+        """The same for any order of the volumes, and any way to split them into series."""
+        labels = echo_labels(protocol)
+        numbers: dict[int, int] = {}
+        shells = []
+        for shell in protocol.shells:
+            label = labels[shell.volumes[0]]
+            shells.append(
+                ShellIdentity(
+                    round(shell.b, 1),
+                    shell.small_delta_ms,
+                    shell.big_delta_ms,
+                    None if np.isnan(shell.te_ms) else shell.te_ms,
+                    numbers.setdefault(label, len(numbers)),
+                    int((protocol.is_b0 & (labels == label)).sum()),
+                    sorted((np.round(shell.directions * model.has_axis, 4) + 0.0).tolist()),
+                )
+            )
+        return cls(shells)
+
+    @classmethod
+    def from_json(cls, shells: list[dict[str, Any]]) -> "ProtocolIdentity":
+        return cls([ShellIdentity(**shell) for shell in shells])
+
+    def to_json(self) -> list[dict[str, Any]]:
+        return [asdict(shell) for shell in self.shells]
+
+    def protocol(self, series_per_shell: bool) -> Protocol:
+        """A protocol of this identity: one series per echo time, or one per shell with its share of the b0s."""
+        parts = [[shell] for shell in self.shells]
+        if not series_per_shell:
+            parts = [[s for s in self.shells if s.echo == echo] for echo in sorted({s.echo for s in self.shells})]
+        rows = []
+        for series, shells in enumerate(parts):
+            at_echo = sum(len(s.directions) for s in self.shells if s.echo == shells[0].echo)
+            b0s = max(1, round(shells[0].b0s * sum(len(s.directions) for s in shells) / at_echo))
+            rows += [(0, 0, 0, 0, *shells[0].timings, series)] * b0s
+            rows += [(s.b, *direction, *s.timings, series) for s in shells for direction in s.directions]
+        table = np.array(rows)
+        return Protocol(table[:, 0], table[:, 1:4], table[:, 4], table[:, 5], table[:, 6], table[:, 7])
+
+    def differences(self, scan: "ProtocolIdentity") -> list[str]:
+        """Why a network for this identity cannot serve the scan; empty if it can."""
+        if len(self.shells) != len(scan.shells):
+            return [
+                f"the network has {len(self.shells)} shells ({listing(self.shells, 20)}), "
+                f"the data {len(scan.shells)} ({listing(scan.shells, 20)})"
+            ]
+        found = []
+        for ours, theirs in zip(self.shells, scan.shells, strict=True):
+            comparisons = [
+                ("b", ours.b, theirs.b, float(b_jitter(ours.b)) / 2),
+                *zip(TIMING_SYMBOLS, ours.timings, theirs.timings, TIMING_TOLERANCES_MS, strict=True),
+                ("the number of volumes", len(ours.directions), len(theirs.directions), 0),
+                ("the number of b0s", ours.b0s, theirs.b0s, 0),
+            ]
+            found += [
+                f"at {ours}, {name} is {trained:g} for the network and {given:g} in the data"
+                for name, trained, given, tolerance in comparisons
+                if abs(trained - given) > tolerance
+            ]
+        return found or self._direction_differences(scan)
+
+    def _direction_differences(self, scan: "ProtocolIdentity") -> list[str]:
+        """Rotation and order leave the sorted angles between directions alone, and a turn of each moves them little."""
+        for first, second in combinations_with_replacement(range(len(self.shells)), 2):
+            ours, theirs = (_sorted_angles(side.shells[first], side.shells[second]) for side in (self, scan))
+            if (gap := np.abs(ours - theirs).max()) > 2 * _TURN_DEGREES:
+                where = " and ".join(dict.fromkeys(str(self.shells[index]) for index in (first, second)))
+                return [f"the angles between the gradient directions at {where} differ by up to {gap:.0f}°"]
+        return []
+
+
+def _sorted_angles(first: ShellIdentity, second: ShellIdentity) -> np.ndarray:
+    cosines = np.abs(np.array(first.directions) @ np.array(second.directions).T)
+    return np.degrees(np.arccos(np.sort(cosines, axis=None).clip(max=1)))

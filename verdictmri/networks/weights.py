@@ -1,0 +1,79 @@
+"""The weights file: safetensors, with the protocol and signal model inside. Nothing is unpickled."""
+
+import json
+from dataclasses import asdict, dataclass
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+
+from verdictmri.errors import InputError
+from verdictmri.networks.identity import ProtocolIdentity
+from verdictmri.networks.network import Network
+from verdictmri.networks.recipe import Recipe
+from verdictmri.physics.models import SIGNAL_MODELS
+
+FORMAT_VERSION = 1
+MAX_BYTES = 256 << 20
+_KEY = "verdictmri"  # one key, because safetensors writes several in no fixed order
+_MAX_SIZE = 4096
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A network and the exact bytes of its file."""
+
+    network: Network
+    content: bytes
+
+    @classmethod
+    def of(cls, network: Network) -> "Weights":
+        description = {
+            "FormatVersion": FORMAT_VERSION,
+            "SignalModel": network.model.describe(),
+            "Recipe": asdict(network.recipe),
+            "Sizes": network.body.sizes,
+            "Protocol": network.identity.to_json(),
+        }
+        return cls(network, safetensors.torch.save(network.state_dict(), {_KEY: json.dumps(description)}))
+
+    @classmethod
+    def read(cls, path: Path) -> "Weights":
+        try:
+            if path.stat().st_size > MAX_BYTES:
+                raise ValueError(f"it is larger than the limit of {MAX_BYTES >> 20} MiB")
+            with safetensors.safe_open(path, "pt") as file:
+                metadata = file.metadata() or {}
+            if _KEY not in metadata:
+                raise ValueError("it holds no protocol")
+            content = path.read_bytes()
+            return cls(_network(json.loads(metadata[_KEY]), safetensors.torch.load(content)), content)
+        except (OSError, ValueError, KeyError, TypeError, RuntimeError, safetensors.SafetensorError) as error:
+            raise InputError(
+                f"{path}: cannot be used as weights: {error}. Use a file from `verdictmri train`."
+            ) from error
+
+    @property
+    def sha256(self) -> str:
+        return sha256(self.content).hexdigest()
+
+    @property
+    def file_name(self) -> str:
+        return f"{self.network.recipe.architecture}_{self.network.model.name}_{self.sha256[:16]}.safetensors"
+
+
+def _network(description: dict[str, Any], tensors: dict[str, torch.Tensor]) -> Network:
+    if description["FormatVersion"] != FORMAT_VERSION:
+        raise ValueError(f"its format version is {description['FormatVersion']}, which needs a newer verdictmri")
+    model = SIGNAL_MODELS[description["SignalModel"]["Name"]]
+    if description["SignalModel"] != model.describe():
+        raise ValueError(f"it was trained with other constants or bounds than those of {model.name}")
+    if max(description["Sizes"].values()) > _MAX_SIZE or not all(t.isfinite().all() for t in tensors.values()):
+        raise ValueError("it is damaged")
+    identity, recipe = ProtocolIdentity.from_json(description["Protocol"]), Recipe(**description["Recipe"])
+    with torch.device("meta"):
+        network = Network(model, identity, recipe, len(tensors["feature_mean"]), **description["Sizes"])
+    network.load_state_dict(tensors, assign=True)
+    return network.float().eval().requires_grad_(False)

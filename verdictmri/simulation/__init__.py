@@ -1,0 +1,1 @@
+"""Priors, training signals and phantoms."""

@@ -1,0 +1,137 @@
+"""A body of several tissues with lesions, defined at every point in space so that it can be scanned in any pose."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from verdictmri.physics.equation import SignalEquation, Values
+from verdictmri.physics.models import SignalModel
+from verdictmri.physics.noise import add_rician_noise
+from verdictmri.physics.protocol import Protocol
+from verdictmri.runtime import chunks
+from verdictmri.simulation.training_signals import t2_decay
+
+FULL_SIGNAL = 1000.0  # the b0 of typical tissue at the shortest echo time; SNR is this over σ
+_VARIATION = 0.12  # the largest relative drift of a parameter within a tissue
+
+
+class Tissue(NamedTuple):
+    name: str
+    density: float
+    t2_ms: float
+    fic: float
+    fvasc: float
+    radius: float
+    dic: float = 2.0
+    dpar: float = 2.0
+    dtra: float = 2.0
+
+
+# Plausible rather than measured. In the order of the labels: rim, core, fluid, surround, tumour, then the lesions.
+_BRAIN = (
+    Tissue("grey matter", 1.05, 95, 0.35, 0.06, 7.0, 1.8, 1.3, 0.85),
+    Tissue("white matter", 0.9, 75, 0.25, 0.03, 3.5, 1.2, 1.9, 0.35),
+    Tissue("fluid", 1.5, 380, 0.03, 0.05, 10.0, 1.5, 2.65, 2.3),
+    Tissue("oedema", 1.2, 160, 0.12, 0.04, 6.0, 1.5, 2.1, 1.1),
+    Tissue("tumour", 1.15, 120, 0.55, 0.12, 10.0, 1.5, 1.7, 1.0),
+    Tissue("lesion 12 mm", 1.1, 110, 0.6, 0.1, 8.0, 1.3, 1.6, 0.9),
+    Tissue("lesion 8 mm", 1.1, 110, 0.6, 0.08, 7.0, 1.3, 1.6, 0.9),
+    Tissue("lesion 5 mm", 1.1, 110, 0.6, 0.08, 7.0, 1.3, 1.6, 0.9),
+)
+_PELVIS = (
+    Tissue("peripheral zone", 1.15, 130, 0.15, 0.1, 9.0),
+    Tissue("transition zone", 0.95, 85, 0.3, 0.2, 8.0),
+    Tissue("fluid", 1.5, 380, 0.03, 0.12, 10.0),
+    Tissue("inflammation", 1.05, 105, 0.22, 0.25, 6.0),
+    Tissue("tumour", 0.85, 65, 0.58, 0.15, 10.5),
+    Tissue("lesion 12 mm", 0.85, 65, 0.6, 0.12, 9.5),
+    Tissue("lesion 8 mm", 0.85, 70, 0.6, 0.12, 9.0),
+    Tissue("lesion 5 mm", 0.85, 70, 0.6, 0.12, 9.0),
+)
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    """The phantom at some points. All but `labels` cover only the points inside the body."""
+
+    labels: np.ndarray  # 0 outside, else 1 + the index of the tissue
+    values: Values
+    density: torch.Tensor
+    t2_ms: torch.Tensor
+
+
+class Phantom:
+    def __init__(self, model: SignalModel, extent_mm: np.ndarray, seed: int) -> None:
+        """The body is centred on the origin and nearly fills `extent_mm` along right, anterior and superior."""
+        self.model, self.seed = model, seed
+        self.tissues = _BRAIN if model.has_axis else _PELVIS
+        self._half = np.asarray(extent_mm) * [0.4, 0.44, 0.44]
+
+    def at(self, points_mm: np.ndarray) -> Anatomy:
+        """`points_mm` is (n, 3), in RAS+."""
+        random = np.random.default_rng(self.seed)
+        labels = self._labels(points_mm / self._half, random)
+        place = points_mm[labels > 0] / self._half
+        fields = {}
+        for name in Tissue._fields[1:]:
+            drift = np.sin(place @ random.normal(0, 2, (3, 3)) + random.uniform(0, 2 * np.pi, 3)).mean(axis=1)
+            typical = np.array([getattr(tissue, name) for tissue in self.tissues])[labels[labels > 0] - 1]
+            fields[name] = torch.from_numpy(typical * (1 + _VARIATION * drift))
+        fields["fee"] = 1 - fields["fic"] - fields["fvasc"]
+        fields["dtra"] = torch.minimum(fields["dtra"], fields["dpar"])
+        values = {name: fields[name] for name in self.model.scalars}
+        if self.model.has_axis:
+            # Fibres circle the centre, and tilt from front to back.
+            x, y, _ = place.T
+            axis = np.stack([-y, x, 0.25 + 0.6 * y], axis=1)
+            values["axis"] = torch.from_numpy(axis / np.linalg.norm(axis, axis=1, keepdims=True))
+        return Anatomy(labels, values, fields["density"], fields["t2_ms"])
+
+    def _labels(self, place: np.ndarray, random: np.random.Generator) -> np.ndarray:
+        def within(centre: np.ndarray | tuple[float, ...], radii: np.ndarray | tuple[float, ...] | float) -> np.ndarray:
+            return np.square((place - centre) / radii).sum(axis=1) < 1
+
+        def near(*centre: float) -> np.ndarray:
+            return centre + random.uniform(-0.04, 0.04, 3)
+
+        radius = np.linalg.norm(place, axis=1)
+        folds = 0.06 * np.sin(7 * np.arctan2(place[:, 1], place[:, 0]) + random.uniform(0, 6)) * np.cos(4 * place[:, 2])
+        tumour = near(-0.42, 0.22, 0)
+        regions = [
+            radius < 1,
+            radius < 0.78 + folds,
+            within((0.1, -0.1, 0.1), (0.09, 0.3, 0.35)) | within((-0.12, -0.2, 0.1), (0.08, 0.22, 0.3)),
+            within(tumour, (0.34, 0.34, 0.5)),
+            within(tumour, (0.23, 0.22, 0.34)),
+            within(near(0.42, 0.3, 0), 6 / self._half),
+            within(near(0.4, -0.35, 0), 4 / self._half),
+            within(near(-0.35, -0.45, 0), 2.5 / self._half),
+        ]
+        labels = np.zeros(len(place), np.uint8)
+        for label, region in enumerate(regions, start=1):
+            labels[region & regions[0]] = label
+        return labels
+
+
+def scan_anatomy(
+    model: SignalModel,
+    anatomy: Anatomy,
+    protocol: Protocol,
+    volumes: np.ndarray,
+    sigma: float,
+    generator: torch.Generator,
+) -> np.ndarray:
+    """Magnitudes (points, volumes) of some of the protocol's volumes, with T2 decay and Rician noise."""
+    chosen = protocol.select(volumes)
+    equation = SignalEquation(model, chosen, anatomy.density)
+    inside = np.flatnonzero(anatomy.labels)
+    signals = np.zeros((len(anatomy.labels), len(chosen)), np.float32, order="F")
+    for chunk in chunks(len(inside), max(1, 2**20 // len(protocol))):
+        decay = t2_decay(protocol, anatomy.t2_ms[chunk])[:, volumes]
+        clean = equation({name: value[chunk] for name, value in anatomy.values.items()})
+        signals[inside[chunk]] = (FULL_SIGNAL * anatomy.density[chunk, None] * decay * clean).numpy()
+    for volume in signals.T if sigma else ():
+        volume[:] = add_rician_noise(torch.from_numpy(volume), sigma, generator).numpy()
+    return signals
