@@ -1,0 +1,1 @@
+"""Fitters: normalised voxels in, parameter values out."""

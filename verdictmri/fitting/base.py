@@ -1,0 +1,79 @@
+"""What every fitter is, and the loop that feeds it voxels."""
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from verdictmri.physics.equation import SignalEquation, Values, derived_maps
+from verdictmri.physics.models import SignalModel
+from verdictmri.physics.noise import has_dropouts, reduced_misfit
+from verdictmri.physics.normalisation import Normaliser, Voxels
+from verdictmri.physics.protocol import Protocol
+from verdictmri.runtime import chunks, in_threads, progress, single_threaded
+from verdictmri.voxel_table import VoxelTable
+
+
+class Fitter(ABC):
+    """Bound to one signal model and protocol; computes with the type and on the device of the tensor `like`."""
+
+    # Voxels × volumes fitted at a time, by kind of device. This bounds memory.
+    chunk_elements = {"cpu": 2**19, "cuda": 2**25}  # noqa: RUF012
+
+    def __init__(self, model: SignalModel, protocol: Protocol, like: Tensor) -> None:
+        self.model, self.protocol, self.like = model, protocol, like
+
+    @abstractmethod
+    def __call__(self, raw: Tensor, sigma: Tensor) -> Values:
+        """The model's maps from `raw`, (voxels, volumes), and the noise level of each series.
+
+        `raw` may be overwritten. A voxel that cannot be fitted has a `chi2` of NaN.
+        """
+
+    def chunk_size(self) -> int:
+        return max(1, self.chunk_elements[self.like.device.type] // max(len(self.protocol), 64))
+
+    def fit(self, table: VoxelTable, voxels: np.ndarray, sigma: np.ndarray, nprocs: int) -> dict[str, np.ndarray]:
+        """Maps over the rows `voxels` of the table, NaN where a fit gave no finite result."""
+        maps = {
+            name: np.empty((len(voxels), 3) if name == "axis" else len(voxels), np.float32) for name in self.model.maps
+        }
+        noise = self.like.new_tensor(sigma)
+
+        @torch.inference_mode()
+        def fit_chunk(chunk: slice) -> int:
+            values = self(torch.from_numpy(table.rows(voxels[chunk])).to(self.like), noise)
+            failed = ~values["chi2"].isfinite().cpu().numpy()
+            for name, target in maps.items():
+                target[chunk] = values[name].cpu().numpy()
+                target[chunk][failed] = np.nan
+            return len(failed)
+
+        threads = nprocs if self.like.device.type == "cpu" else 1
+        with single_threaded(), progress("Fitting", len(voxels)) as advance:
+            for count in in_threads(fit_chunk, chunks(len(voxels), self.chunk_size()), threads):
+                advance(count)
+        return maps
+
+
+class VerdictFitter(Fitter):
+    """Normalises, leaves the parameters to `estimate`, and adds the maps that follow from them."""
+
+    def __init__(self, model: SignalModel, protocol: Protocol, like: Tensor) -> None:
+        super().__init__(model, protocol, like)
+        self.normaliser = Normaliser(protocol, like)
+        self.equation = SignalEquation(model, self.normaliser.weighted, like)
+
+    @abstractmethod
+    def estimate(self, voxels: Voxels) -> Values: ...
+
+    def __call__(self, raw: Tensor, sigma: Tensor) -> Values:
+        usable = raw.sum(1).isfinite() & self.normaliser.has_b0s(raw)
+        raw[(~usable).nonzero()[:, 0]] = 1
+        voxels = self.normaliser(raw, sigma)
+        values = self.estimate(voxels)
+        predicted = self.equation(values)
+        usable &= ~has_dropouts(voxels.signal, predicted, voxels.noise)
+        chi2 = reduced_misfit(voxels.signal, predicted, voxels.noise, self.model.unknowns)
+        return derived_maps(values) | {"chi2": torch.where(usable, chi2, torch.nan)}

@@ -1,0 +1,24 @@
+"""Fitting with a trained network."""
+
+from copy import deepcopy
+
+from torch import Tensor
+
+from verdictmri.fitting.base import VerdictFitter
+from verdictmri.networks.features import Features
+from verdictmri.networks.network import Network
+from verdictmri.physics.equation import Values
+from verdictmri.physics.models import SignalModel
+from verdictmri.physics.normalisation import Voxels
+from verdictmri.physics.protocol import Protocol
+
+
+class NetworkFitter(VerdictFitter):
+    def __init__(self, model: SignalModel, protocol: Protocol, like: Tensor, network: Network) -> None:
+        super().__init__(model, protocol, like)
+        self._features = Features(model, self.normaliser.weighted, like)
+        self._network = deepcopy(network).to(like.device)
+
+    def estimate(self, voxels: Voxels) -> Values:
+        features, axis = self._features(voxels)
+        return self._network(features) | ({} if axis is None else {"axis": axis})
