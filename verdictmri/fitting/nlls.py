@@ -17,7 +17,7 @@ from verdictmri.physics.normalisation import Voxels
 from verdictmri.physics.protocol import Protocol
 from verdictmri.voxel_table import VoxelTable
 
-_FIRST_STARTS = 5
+_FIRST_STARTS = 4
 
 
 class LeastSquares(VerdictFitter):

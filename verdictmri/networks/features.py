@@ -29,4 +29,4 @@ class Features:
             profile = self._orientation.profile(voxels.signal, mean, axis)
             parts += [2 * profile.slope, 2 * profile.curvature, 0.3 * profile.u_mean, 0.3 * profile.u_spread]
         # A b0 that is mostly noise can make a signal arbitrarily large.
-        return torch.cat(parts, dim=1).clamp_(-1.5, 1.5), axis
+        return torch.cat([part.T for part in parts]).clamp_(-1.5, 1.5).T, axis

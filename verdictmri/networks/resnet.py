@@ -6,7 +6,7 @@ from torch.nn.functional import silu
 
 
 class ResNet(nn.Module):
-    def __init__(self, inputs: int, outputs: int, width: int = 64, blocks: int = 3) -> None:
+    def __init__(self, inputs: int, outputs: int, width: int = 64, blocks: int = 2) -> None:
         super().__init__()
         self.sizes = {"width": width, "blocks": blocks}
         self.stem = nn.Linear(inputs, width)

@@ -35,7 +35,7 @@ class Shape(ABC):
 
     def signal(self, coefficients: Tensor) -> Tensor:
         """(voxels, volumes)"""
-        return (coefficients @ self.design).exp_()
+        return ((coefficients / math.log(2)) @ self.design).exp2_()  # exp2 takes half the time of exp
 
 
 class Sphere(Shape):

@@ -24,9 +24,10 @@ def reduced_misfit(measured: Tensor, predicted: Tensor, sigma: Tensor, unknowns:
 
 
 def has_dropouts(measured: Tensor, predicted: Tensor, sigma: Tensor) -> Tensor:
-    """Whether each voxel has a zero or negative value that noise, rounding and interpolation cannot account for."""
+    """Whether each voxel has a zero or negative value that neither noise nor its usual misfit accounts for."""
     found = measured.amin(1) <= 0
     rows = found.nonzero()[:, 0]
-    gap = (predicted[rows] - measured[rows]) / sigma[rows].clamp_min(10 * SMALLEST_NOISE)
-    found[rows] = ((measured[rows] <= 0) & (gap > 6)).any(1)
+    gap = predicted[rows] - measured[rows]
+    usual = torch.maximum(sigma[rows], 1.5 * gap.abs().median(1, keepdim=True).values).clamp_min(0.01)
+    found[rows] = ((measured[rows] <= 0) & (gap > 6 * usual)).any(1)
     return found

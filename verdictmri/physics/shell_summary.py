@@ -18,12 +18,11 @@ class ShellSummary:
     def __init__(self, protocol: Protocol, like: Tensor) -> None:
         members = np.stack([np.isin(np.arange(len(protocol)), shell.volumes) for shell in protocol.shells])
         self.members = like.new_tensor(members)  # (shells, volumes)
-        self.counts = self.members.sum(1)
-        self._mean = (self.members.T / self.counts).contiguous()
+        self._mean = self.members / self.members.sum(1, keepdim=True)
 
     def mean(self, per_volume: Tensor) -> Tensor:
         """(voxels, volumes) to (voxels, shells)."""
-        return per_volume @ self._mean
+        return (self._mean @ per_volume.T).T  # twice as fast as with the narrow matrix on the right
 
 
 class AngularProfile(NamedTuple):
