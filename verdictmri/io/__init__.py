@@ -1,0 +1,1 @@
+"""BIDS discovery, images, gradients, protocol files and derivatives."""

@@ -1,0 +1,126 @@
+"""The output folder: file names after the BEP016 draft, and a scan's results written as one set."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import verdictmri
+from verdictmri.atomic import staging, write_bytes
+from verdictmri.errors import InputError
+from verdictmri.io.nifti import Grid, write_image
+from verdictmri.io.text import json_bytes, read_json
+from verdictmri.physics.models import QUANTITIES, SignalModel
+
+BIDS_VERSION = "1.11.0"
+DESCRIPTION = "dataset_description.json"
+SCRATCH = ".verdictmri"
+NETWORKS = "networks"
+
+
+def dataset_description(name: str, raw: str | None) -> dict[str, Any]:
+    """Of a derivative of the dataset at the relative path `raw` or, without one, of a raw dataset."""
+    description = {
+        "Name": name,
+        "BIDSVersion": BIDS_VERSION,
+        "DatasetType": "derivative" if raw else "raw",
+        "GeneratedBy": [{"Name": "verdictmri", "Version": verdictmri.__version__}],
+    }
+    return description | ({"DatasetLinks": {"raw": raw}} if raw else {})
+
+
+def require_usable_output(out: Path, bids: Path) -> None:
+    if out.resolve() == bids.resolve():
+        raise InputError(f"{out}: is the input dataset. Give another folder, such as {out / 'derivatives/verdictmri'}.")
+    if (out / DESCRIPTION).exists():
+        description = read_json(out / DESCRIPTION)
+        if description.get("DatasetType") != "derivative" or "verdictmri" not in str(description.get("GeneratedBy")):
+            raise InputError(f"{out}: holds a dataset that is not verdictmri's output. Give a folder of its own.")
+
+
+def describe_output(out: Path, bids: Path) -> None:
+    """Write the dataset's description, unless there is one: users add to it."""
+    raw = Path(os.path.relpath(bids.resolve(), out.resolve())).as_posix()
+    write_bytes(
+        out / DESCRIPTION, json_bytes(dataset_description("verdictmri maps", raw)), out / SCRATCH, replace=False
+    )
+
+
+@dataclass(frozen=True)
+class ResultSet:
+    """The files of one scan, signal model and fitter. Each sidecar carries the fingerprint of inputs and options."""
+
+    out: Path
+    entities: dict[str, str]
+    model: SignalModel
+    desc: str
+
+    @property
+    def folder(self) -> Path:
+        return self.out.joinpath(*(f"{k}-{self.entities[k]}" for k in ("sub", "ses") if k in self.entities), "dwi")
+
+    def stem(self, suffix: str, param: str | None = None) -> str:
+        entities = {key: value for key, value in self.entities.items() if key != "desc"}
+        entities |= {"model": self.model.name.replace("-", "")} | ({"param": param} if param else {})
+        entities["desc"] = self.entities.get("desc", "") + self.desc
+        return "_".join([*(f"{key}-{value}" for key, value in entities.items()), suffix])
+
+    def map_path(self, param: str) -> Path:
+        return self.folder / f"{self.stem('dwimap', param)}.nii.gz"
+
+    @property
+    def _pairs(self) -> list[tuple[Path, Path]]:
+        """Each image and its sidecar; the mask is last."""
+        stems = [*(self.stem("dwimap", name) for name in self.model.maps), self.stem("mask")]
+        return [(self.folder / f"{stem}.nii.gz", self.folder / f"{stem}.json") for stem in stems]
+
+    @contextmanager
+    def locked(self) -> Iterator[Path]:
+        with staging(self.out / SCRATCH, self.stem("maps")) as scratch:
+            yield scratch
+
+    def is_finished(self, fingerprint: str) -> bool:
+        """Whether all files are there. Refuses if any is from other inputs or options. Call it under the lock."""
+        for image, sidecar in self._pairs:
+            if image.exists() or sidecar.exists():
+                try:
+                    same = read_json(sidecar).get("Fingerprint") == fingerprint
+                except InputError:
+                    same = False
+                if not same:
+                    raise InputError(
+                        f"{image}: was made from other inputs or options. Give --overwrite to replace it, "
+                        "or another output folder."
+                    )
+        return all(image.exists() for image, _ in self._pairs)
+
+    def write(
+        self,
+        scratch: Path,
+        maps: dict[str, np.ndarray],
+        mask: np.ndarray,
+        grid: Grid,
+        shared: dict[str, Any],
+        motion: str = "",
+    ) -> None:
+        """Write everything to `scratch`, and only then swap it for what was there. Call it under the lock."""
+        contents = [(maps[name], QUANTITIES[name].describe()) for name in self.model.maps]
+        contents.append((mask.astype(np.uint8), {"Description": "Voxels given to the fit", "Type": "ROI"}))
+        for (image, sidecar), (data, own) in zip(self._pairs, contents, strict=True):
+            write_image(scratch / image.name, data, grid)
+            (scratch / sidecar.name).write_bytes(json_bytes(own | shared))
+        motion_path = self.folder / f"{self.stem('motion')}.tsv"
+        if motion:
+            (scratch / motion_path.name).write_text(motion, encoding="utf-8")
+        # Old files all go before new ones come, and no image is ever without its sidecar: a run killed at any point
+        # leaves no mix, and nothing that the next run cannot place.
+        order = [motion_path, *(path for pair in self._pairs for path in reversed(pair))]
+        self.folder.mkdir(parents=True, exist_ok=True)
+        for path in reversed(order):
+            path.unlink(missing_ok=True)
+        for path in order if motion else order[1:]:
+            (scratch / path.name).replace(path)

@@ -1,0 +1,1 @@
+"""Foreground mask, noise level and motion."""

@@ -1,0 +1,99 @@
+"""From a scan's files to one array on the grid of its first series, with the series aligned."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from verdictmri.errors import InputError, blaming
+from verdictmri.io.nifti import MAX_VALUES, Grid
+from verdictmri.io.scans import Scan
+from verdictmri.io.series import Series
+from verdictmri.physics.echoes import echo_labels
+from verdictmri.physics.protocol import Protocol
+from verdictmri.preprocess.signals import Signals
+from verdictmri.runtime import in_threads
+
+if TYPE_CHECKING:
+    from verdictmri.preprocess.registration import Alignment
+
+
+@dataclass(frozen=True)
+class Assembled:
+    grid: Grid
+    signals: Signals
+    alignments: "list[Alignment]"  # one per series; none if motion was not looked for
+
+
+def assemble(scan: Scan, sigma: tuple[float, ...], correct_motion: bool, threads: int) -> Assembled:
+    grid, protocol = scan.series[0].image.grid, scan.protocol
+    if np.prod(grid.shape, dtype=float) * len(protocol) > MAX_VALUES:
+        raise InputError(f"{len(protocol)} volumes of shape {grid.shape} are above the limit of {MAX_VALUES:,} values.")
+    data = np.empty((*grid.shape, len(protocol)), np.float32, order="F")
+    slots = np.split(data, np.cumsum([len(series.protocol) for series in scan.series])[:-1], axis=3)
+    on_grid = [series.image.grid.matches(grid) for series in scan.series]
+    numbers = range(len(scan.series))
+
+    def read(number: int) -> np.ndarray:
+        return scan.series[number].image.read(scan.series[number].volumes, slots[number] if on_grid[number] else None)
+
+    natives = list(in_threads(read, numbers, threads))
+    if all(on_grid) and (len(scan.series) == 1 or not correct_motion):
+        return Assembled(grid, Signals.of(data, protocol, sigma), [])
+
+    from verdictmri.preprocess.registration import resample
+
+    def place(number: int, matrix: np.ndarray, nearest: bool = False) -> None:
+        source = scan.series[number].image
+        for volume in range(natives[number].shape[3]):
+            slots[number][..., volume] = resample(natives[number][..., volume], source.grid, grid, matrix, nearest)
+        if np.isnan(slots[number][..., 0]).all():
+            raise InputError(f"{source.path}: does not overlap {scan.series[0].name}. Check that both are of one scan.")
+
+    # The noise is measured first, on values that no interpolation has smoothed.
+    for number in numbers:
+        if not on_grid[number]:
+            place(number, np.eye(4), nearest=True)
+    levels = Signals.of(data, protocol, sigma).sigma
+    alignments = _align_all(scan.series, natives, levels, threads) if correct_motion else []
+    matrices = [alignment.matrix for alignment in alignments] or [np.eye(4)] * len(numbers)
+    moved = [n for n in numbers if not (on_grid[n] and np.array_equal(matrices[n], np.eye(4)))]
+    list(in_threads(lambda number: place(number, matrices[number]), moved, threads))
+    # The anatomy turned under fixed gradients; once it is turned back, the gradients have turned the other way.
+    turned = [series.protocol.rotated(matrix[:3, :3].T) for series, matrix in zip(scan.series, matrices, strict=True)]
+    return Assembled(grid, Signals.of(data, Protocol.join(turned), tuple(levels)), alignments)
+
+
+def _align_all(series: list[Series], data: list[np.ndarray], sigma: np.ndarray, threads: int) -> "list[Alignment]":
+    from verdictmri.preprocess.registration import Alignment, Picture, align
+
+    pictures = {}
+    for number, one in enumerate(series):
+        if one.protocol.is_b0.any():
+            labels = echo_labels(one.protocol)
+            b0s = np.flatnonzero(one.protocol.is_b0 & (labels == labels[one.protocol.is_b0].min()))
+            with np.errstate(invalid="ignore"):
+                mean = data[number][..., b0s].mean(axis=3)
+            pictures[number] = Picture(mean, one.image.grid, (sigma[number] or sigma.max()) / np.sqrt(len(b0s)))
+
+    def align_one(number: int) -> Alignment:
+        if number not in pictures:
+            return Alignment.unmoved("unchecked", reason="it has no b0 to register")
+        if number == min(pictures):
+            return Alignment.unmoved("reference")
+        with blaming(series[number].files.image):
+            return align(pictures[min(pictures)], pictures[number])
+
+    return list(in_threads(align_one, range(len(series)), threads))
+
+
+def motion_table(scan: Scan, assembled: Assembled) -> str:
+    """TSV text with a row per series; empty if motion was not looked for."""
+    if not assembled.alignments:
+        return ""
+    rows = [["series", "status", "trans_x", "trans_y", "trans_z", "rot_x", "rot_y", "rot_z", "agreement"]]
+    for series, alignment in zip(scan.series, assembled.alignments, strict=True):
+        pose = np.array([*alignment.shift_mm(assembled.grid), *np.radians(alignment.turn_degrees)])
+        numbers = [*(pose * np.nan if alignment.status == "unchecked" else pose), alignment.agreement]
+        rows.append([series.name, alignment.status, *("n/a" if np.isnan(n) else f"{n:.5f}" for n in numbers)])
+    return "".join("\t".join(row) + "\n" for row in rows)

@@ -1,0 +1,87 @@
+"""Which voxels hold tissue. All tissue is kept: there is no brain extraction."""
+
+import numpy as np
+
+from verdictmri.errors import InputError, listing
+from verdictmri.physics.echoes import find_echoes
+from verdictmri.physics.protocol import Protocol
+from verdictmri.voxel_table import VoxelTable
+
+LOWEST_SNR = 2.0  # pure noise has a root mean square of 1.41
+_SAMPLE_VOXELS, _SAMPLE_VALUES = 4000, 2_000_000
+_GHOST_LEVEL = 0.02  # of the bright tissue
+_SMALL_HOLE = 27  # voxels
+
+
+class Baselines:
+    """For each echo time of each series, the mean of its b0s or, without any, of its least weighted volumes."""
+
+    def __init__(self, table: VoxelTable, protocol: Protocol) -> None:
+        self._table, self._protocol = table, protocol
+        self._echoes = find_echoes(protocol)
+        self.images = np.zeros((len(self._echoes), len(table)), np.float32)
+        for image, echo in zip(self.images, self._echoes, strict=True):
+            b = protocol.bvals[echo.volumes]
+            volumes = echo.b0s if len(echo.b0s) else echo.volumes[b == b.min()]
+            with np.errstate(invalid="ignore", over="ignore"):
+                image[:] = table.data[:, volumes].mean(axis=1, dtype=np.float32)
+        self.images[~(np.isfinite(self.images) & (self.images > 0))] = 0
+        self.brightness = self.images.mean(axis=0)
+        if not self.brightness.any():
+            raise InputError("No voxel has a positive b0 signal. Give the raw magnitude images.")
+        self._bright = np.quantile(self.brightness[self.brightness > 0], 0.99)
+
+    def sample(self) -> np.ndarray:
+        """Rows of some bright, whole voxels. Each is drawn by its place, so one bad voxel does not change the rest."""
+        bright = (self.brightness > self._bright / 4) & self.images.all(axis=0)
+        share = min(_SAMPLE_VOXELS, _SAMPLE_VALUES / len(self._protocol)) / max(bright.sum(), 1)
+        rows = np.flatnonzero(bright & (np.random.default_rng(0).random(len(bright), np.float32) < share))
+        rows = rows[np.isfinite(self._table.rows(rows)).all(axis=1)]
+        if not len(rows):
+            raise InputError("No voxel has signal in every volume. Look for a volume or series that is blank or NaN.")
+        return rows
+
+    def require_attenuation(self, sample: np.ndarray) -> None:
+        """Diffusion weighting only takes signal away; a shell brighter than its b0 has the wrong b0."""
+        rows = self._table.rows(sample)
+        baseline = np.ones_like(rows)
+        for image, echo in zip(self.images, self._echoes, strict=True):
+            baseline[:, echo.volumes] = image[sample, None] if len(echo.b0s) else np.inf
+        ratios = {
+            s: np.median((rows[:, s.volumes] / baseline[:, s.volumes]).mean(axis=1)) for s in self._protocol.shells
+        }
+        limit = 1.15 + 1 / np.sqrt(len(sample))
+        if wrong := [f"{shell} is {ratio:.2f} times as bright" for shell, ratio in ratios.items() if ratio > limit]:
+            raise InputError(
+                f"{listing(wrong)} as its b0. Check that the b-values are in the order of the volumes, and that "
+                "each shell has the same gain as its b0."
+            )
+
+    def snr(self, sigma: np.ndarray) -> np.ndarray:
+        """(echoes, voxels)"""
+        noise = np.maximum(sigma[[echo.series for echo in self._echoes]], 1e-6 * self._bright)
+        return self.images / noise[:, None].astype(np.float32)
+
+    def overall_snr(self, sigma: np.ndarray) -> np.ndarray:
+        with np.errstate(over="ignore"):
+            return np.sqrt(np.square(self.snr(sigma)).mean(axis=0))
+
+    def foreground(self, sigma: np.ndarray) -> np.ndarray:
+        """A mask on the grid. Blank voxels within tissue belong to it, so that they are reported as not fitted."""
+        from scipy import ndimage
+
+        threshold = LOWEST_SNR * (1 + 1 / np.sqrt(len(self._echoes)))
+        # Tissue is brightest at the shortest echo time. Signal only at later ones has come in by motion.
+        first = self.snr(sigma)[np.argmin([self._protocol.te_ms[echo.volumes[0]] for echo in self._echoes])]
+        above_noise = (self.overall_snr(sigma) > threshold) & ((first > threshold) | (first == 0))
+        tissue = self._table.unflatten(above_noise & (self.brightness > _GHOST_LEVEL * self._bright))
+        blank = self._table.unflatten(self.brightness == 0)
+        if not blank.any():
+            return tissue
+        regions, _ = ndimage.label(blank)
+        sizes = np.bincount(regions.ravel())
+        touching = np.bincount(regions[ndimage.binary_dilation(tissue)], minlength=len(sizes)) > 0
+        background = ndimage.binary_dilation(~tissue & ~blank)
+        in_background = np.bincount(regions[background], minlength=len(sizes)) > 0
+        small = touching & ~in_background & (sizes <= min(_SMALL_HOLE, tissue.sum()))
+        return tissue | (blank & (small[regions] | ndimage.binary_fill_holes(tissue)))

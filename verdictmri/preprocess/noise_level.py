@@ -1,0 +1,131 @@
+"""The noise level of each series, from the tissue itself: it needs no background and no repeated b0.
+
+Within a shell, or among repeated b0s, some combinations of the volumes cancel the signal and leave the noise. Signal
+that leaks through can only raise an estimate, so of several estimates the lowest that is precise is the best.
+"""
+
+from collections.abc import Iterator
+from functools import cache
+from itertools import combinations_with_replacement
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import chdtr, chdtri, i0e, i1e
+
+from verdictmri.errors import InputError
+from verdictmri.physics.echoes import echo_labels
+from verdictmri.physics.protocol import Protocol
+from verdictmri.voxel_table import VoxelTable
+
+_KEPT_SHARE = 0.75  # the rest, the voxels that scatter most, may be edges, vessels or artefacts
+_NEIGHBOUR = 2  # not 1: scanners often interpolate images to twice the acquired size
+_ENOUGH_VOXELS = 50
+_FULL_ORDER = 4  # a polynomial of this order in the direction leaves next to no signal behind
+
+
+class _Estimate(NamedTuple):
+    sigma: float
+    freedom: float
+    doubt: float  # relative
+
+    @property
+    def upper(self) -> float:
+        return self.sigma * (1 + self.doubt)
+
+
+def estimate_noise(table: VoxelTable, protocol: Protocol, sample: np.ndarray) -> np.ndarray:
+    """σ of each series, in the image's units, from the rows `sample`. 0 for a series that holds only b0s."""
+    rows = table.rows(sample).astype(float)
+    neighbours = table.rows(np.minimum(sample + _NEIGHBOUR, len(table) - 1))
+    labels = echo_labels(protocol)
+    sigma = np.zeros(protocol.series_count)
+    for series in np.unique(protocol.series[~protocol.is_b0]):
+        own = protocol.series == series
+        shells = [shell.volumes[own[shell.volumes]] for shell in protocol.shells]
+        b0s = [np.flatnonzero(own & protocol.is_b0 & (labels == label)) for label in np.unique(labels[own])]
+        sets = [volumes for volumes in shells if len(volumes)] + [volumes for volumes in b0s if len(volumes) > 1]
+        contrasts = [_contrasts(protocol.bvecs[volumes]) for volumes in sets]
+        # b0s alone will not do: they also carry pulsation, and are sometimes copies of one another.
+        well_sampled = any(
+            order >= _FULL_ORDER and protocol.bvals[v[0]] for v, (_, order) in zip(sets, contrasts, strict=True)
+        )
+        estimates = []
+        for volumes, (matrix, order) in zip(sets, contrasts, strict=True):
+            if order >= _FULL_ORDER or not well_sampled:
+                ways = _residuals(rows, neighbours, volumes, matrix, leaky=order < _FULL_ORDER)
+                estimates += sorted((_estimate(*way) for way in ways), key=lambda estimate: estimate.upper)[:1]
+        if not estimates:
+            raise InputError(
+                f"The noise level cannot be estimated from {len(rows)} voxels with one volume per shell. Give sigma."
+            )
+        sigma[series] = _pool(estimates)
+    return sigma
+
+
+def _contrasts(directions: np.ndarray) -> tuple[np.ndarray, int]:
+    """Orthonormal combinations of the volumes that cancel every even polynomial of the direction, and its order."""
+    for order in (8, 6, 4, 2, 0):
+        terms = [directions[:, list(axes)].prod(axis=1) for axes in combinations_with_replacement(range(3), order)]
+        basis, strengths, _ = np.linalg.svd(np.stack([np.ones(len(directions)), *terms], axis=1))
+        matrix = basis[:, (strengths > 1e-6 * strengths[0]).sum() :]
+        if matrix.shape[1] >= len(directions) / 4:
+            break
+    return matrix, order
+
+
+def _residuals(
+    rows: np.ndarray, neighbours: np.ndarray, volumes: np.ndarray, contrasts: np.ndarray, leaky: bool
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Ways to leave mostly noise: residuals (voxels, k) of variance σ², and each voxel's mean magnitude."""
+    level = rows[:, volumes].mean(axis=1)
+    if contrasts.size:
+        yield rows[:, volumes] @ contrasts, level
+    else:
+        contrasts = np.eye(len(volumes))
+    if not leaky:
+        return
+    residuals = rows[:, volumes] @ contrasts
+    # Anisotropy, or with one volume the anatomy, is much the same two voxels away.
+    near = neighbours[:, volumes]
+    paired = np.isfinite(near).all(axis=1) & (near > 0).any(axis=1)
+    if paired.sum() >= _ENOUGH_VOXELS:
+        yield (
+            (residuals[paired] - near[paired] @ contrasts) / np.sqrt(2),
+            (level[paired] + near[paired].mean(axis=1)) / 2,
+        )
+    # It also shows in the other volumes, whose noise is independent.
+    others = np.delete(rows, volumes, axis=1)
+    if len(rows) >= max(_ENOUGH_VOXELS, 3 * others.shape[1]):
+        weights = np.linalg.lstsq(others.T @ others, others.T @ residuals, rcond=1e-12)[0]
+        yield (residuals - others @ weights) / np.sqrt(1 - others.shape[1] / len(rows)), level
+
+
+def _estimate(residuals: np.ndarray, level: np.ndarray) -> _Estimate:
+    voxels, k = residuals.shape
+    power = np.square(residuals).sum(axis=1)
+    kept = voxels if voxels < _ENOUGH_VOXELS else int(_KEPT_SHARE * voxels)
+    # The mean of the lowest share of a χ² distribution with k degrees of freedom.
+    expected = k * chdtr(k + 2, chdtri(k, 1 - kept / voxels)) * voxels / kept
+    squeeze, sigma = np.ones(voxels), 0.0
+    for _ in range(4):
+        sigma = np.sqrt(np.partition(power / squeeze, kept - 1)[:kept].mean() / expected)
+        if sigma == 0:
+            break
+        squeeze = np.interp(level / sigma, *_rician_variance())
+    return _Estimate(sigma, voxels * k, 2 / np.sqrt(voxels * k) + 0.3 * (1 - squeeze.mean()))
+
+
+@cache
+def _rician_variance() -> tuple[np.ndarray, np.ndarray]:
+    """The mean and variance of a magnitude at σ = 1. Near the noise floor it varies less than the noise does."""
+    quarter = np.linspace(0, 12, 49) ** 2 / 4
+    mean = np.sqrt(np.pi / 2) * ((1 + 2 * quarter) * i0e(quarter) + 2 * quarter * i1e(quarter))
+    return mean, 2 + 4 * quarter - mean**2
+
+
+def _pool(estimates: list[_Estimate]) -> float:
+    """Combine the estimates that agree with the best. An exact 0 means copied volumes, unless all say so."""
+    estimates = [estimate for estimate in estimates if estimate.sigma > 0] or estimates
+    ceiling = min(estimate.upper for estimate in estimates)
+    agreeing = [e for e in estimates if e.sigma <= ceiling * (1 + 2 / np.sqrt(e.freedom))]
+    return float(np.sqrt(np.average([e.sigma**2 for e in agreeing], weights=[e.freedom for e in agreeing])))
