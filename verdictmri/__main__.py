@@ -1,0 +1,3 @@
+from verdictmri.cli.main import main
+
+main(prog_name="verdictmri")

@@ -1,0 +1,135 @@
+"""Options that several commands share."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from verdictmri.networks.recipe import ARCHITECTURES
+from verdictmri.physics.models import SIGNAL_MODELS, VERDICT_MODELS
+
+if TYPE_CHECKING:
+    from verdictmri.workflows.preparation import Inputs
+
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+ANY_PATH = click.Path(path_type=Path, readable=False)
+DATASET = click.Path(exists=True, file_okay=False, path_type=Path)
+OUTPUT_FOLDER = click.Path(file_okay=False, path_type=Path)
+_LABEL_OPTIONS = {f"--{kind}{mark}label" for kind in ("participant", "session") for mark in "-_"}
+
+
+class BidsCommand(click.Command):
+    """Takes `--participant-label 01 02`, as BIDS apps do, where click wants the option repeated."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        expanded: list[str] = []
+        option = None
+        for word in args:
+            is_label = re.fullmatch(r"(sub|ses)-[\w+]+/?", word) or (
+                re.fullmatch(r"[\w+]+", word) and not Path(word).is_dir()
+            )
+            if option and expanded[-1] != option and is_label:
+                expanded.append(option)
+            elif not option or expanded[-1] != option:
+                option = name if (name := word.partition("=")[0]) in _LABEL_OPTIONS else None
+            expanded.append(word)
+        return super().parse_args(ctx, expanded)
+
+
+def together(*decorators: Decorator) -> Decorator:
+    def apply(command: Callable[..., Any]) -> Callable[..., Any]:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return apply
+
+
+def signal_model(verdict_only: bool = False) -> Decorator:
+    return click.option(
+        "--signal-model",
+        type=click.Choice(VERDICT_MODELS if verdict_only else list(SIGNAL_MODELS)),
+        help="The physics. Default: verdict-brain if a shell has six or more directions, else verdict-prostate.",
+    )
+
+
+network = click.option(
+    "--model", type=click.Choice(list(ARCHITECTURES)), default="resnet", show_default=True, help="The network."
+)
+seed = click.option("--seed", type=click.IntRange(0, 2**32 - 1), default=0, show_default=True, help="The random seed.")
+device = click.option("--device", default="auto", show_default=True, help="auto, cpu, cuda or cuda:N.")
+overwrite = click.option("--overwrite", is_flag=True, help="Replace existing results.")
+selection = together(
+    click.option(
+        "--participant-label",
+        "--participant_label",
+        multiple=True,
+        metavar="LABEL...",
+        help="Only these participants, with or without sub-.",
+    ),
+    click.option(
+        "--session-label",
+        "--session_label",
+        multiple=True,
+        metavar="LABEL...",
+        help="Only these sessions, with or without ses-.",
+    ),
+    click.option(
+        "--bids-filter-file",
+        type=ANY_PATH,
+        metavar="FILE",
+        help='JSON that chooses series, as in {"dwi": {"acquisition": ["b90", "b500"]}}.',
+    ),
+    click.option(
+        "--protocol",
+        metavar="FILE|PRESET",
+        help="Timings from a table, a Camino scheme or a preset (prostate20, brain153).",
+    ),
+)
+preparation = together(
+    selection,
+    click.option("--mask", type=ANY_PATH, help="A mask, or a derivatives folder of masks. Default: all tissue."),
+    click.option(
+        "--sigma",
+        type=click.FloatRange(min=0),
+        multiple=True,
+        help="The noise level in image units, once or once per series. Default: estimated.",
+    ),
+    click.option("--no-motion-correction", is_flag=True, help="Do not register the series to one another."),
+    click.option("--nprocs", type=click.IntRange(min=1), help="Cores to use. Default: all that are allotted."),
+)
+fitting = together(
+    click.argument("bids", type=DATASET),
+    click.argument("out", type=OUTPUT_FOLDER),
+    signal_model(),
+    preparation,
+    device,
+    seed,
+    overwrite,
+)
+
+
+def take_inputs(bids: Path, given: dict[str, Any]) -> "Inputs":
+    """Remove the options that say what to read from `given`, and return them as one."""
+    from verdictmri.io.discovery import Selection, read_filters
+    from verdictmri.io.protocol_files import ProtocolFile
+    from verdictmri.workflows.preparation import Inputs
+
+    def labels(option: str, prefix: str) -> tuple[str, ...]:
+        return tuple(
+            label.removeprefix(prefix).rstrip("/")
+            for word in given.pop(option)
+            for label in word.replace(",", " ").split()
+        )
+
+    filter_file, protocol = given.pop("bids_filter_file"), given.pop("protocol")
+    filters = read_filters(filter_file) if filter_file else {}
+    return Inputs(
+        Selection(bids.resolve(), labels("participant_label", "sub-"), labels("session_label", "ses-"), filters),
+        ProtocolFile.read(protocol) if protocol else None,
+        given.pop("mask", None),
+        not given.pop("no_motion_correction", False),
+    )

@@ -1,0 +1,82 @@
+"""Describing a dataset's scans, and every problem that a fit would meet."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from verdictmri.errors import InputError, Problems, listing
+from verdictmri.io.scans import Scan
+from verdictmri.physics.echoes import find_echoes
+from verdictmri.physics.models import SIGNAL_MODELS, choose_model
+from verdictmri.physics.protocol import TIMING_SYMBOLS
+from verdictmri.physics.requirements import require_support
+from verdictmri.preprocess.signals import Signals
+from verdictmri.workflows.preparation import Inputs, check_scan, prepare_scan, scan_notices
+
+
+def inspect_dataset(
+    inputs: Inputs, signal_model: str | None, sigma: tuple[float, ...], threads: int, show: Callable[[str], None]
+) -> list[str]:
+    """Show each scan, and return the names of those that a fit would refuse."""
+    refused = []
+
+    def section(name: str, lines: list[str], problems: Problems) -> None:
+        lines = lines + [f"Problem: {problem}" for problem in problems]
+        show("\n  ".join([name, *lines]) + "\n")
+        refused.extend([name] * bool(problems))
+
+    for session in inputs.sessions():
+        left_out = [f"Left out: {name}: {why}" for name, why in session.left_out.items()]
+        if not session.scans:
+            found = [f"Series: {name}" for name in session.found if name not in session.left_out]
+            section(session.name, found + left_out or ["No diffusion series"], session.problems)
+        for scan in session.scans:
+            lines, problems = _describe(scan, inputs, signal_model, sigma, threads)
+            section(scan.name, left_out + lines, problems)
+    return refused
+
+
+def _describe(
+    scan: Scan, inputs: Inputs, signal_model: str | None, sigma: tuple[float, ...], threads: int
+) -> tuple[list[str], Problems]:
+    protocol, problems, notices = scan.protocol, Problems(), []
+    with problems.gathering():
+        notices += scan_notices(scan, check_scan(scan, inputs, signal_model))
+    snr = np.full(len(protocol), np.nan)
+    if protocol.shells:
+        with problems.gathering():
+            prepared = prepare_scan(scan, inputs, sigma, threads)
+            snr = _median_snr(prepared.assembled.signals, prepared.mask)
+            notices += prepared.notices
+
+    lines = []
+    for series in scan.series:
+        shape = "×".join(map(str, (*series.image.grid.shape, len(series.protocol))))
+        sources = zip(TIMING_SYMBOLS, series.timing_sources, strict=True)
+        lines += [
+            f"Series: {series.name}, {shape}",
+            *(f"  {name}: {source or 'not given'}" for name, source in sources),
+        ]
+    table = [["b (s/mm²)", "δ (ms)", "Δ (ms)", "TE (ms)", "volumes", "directions", "b0 SNR"]]
+    for shell in protocol.shells:
+        numbers = [round(shell.b), *shell.timings, len(shell.volumes), shell.distinct_directions]
+        table.append(["n/a" if np.isnan(n) else f"{n:g}" for n in (*numbers, snr[shell.volumes].mean().round())])
+    lines += ["".join(cell.rjust(11) for cell in row) for row in table]
+    supported = []
+    for name, model in SIGNAL_MODELS.items():
+        try:
+            require_support(protocol, model)
+        except InputError:
+            continue
+        supported.append(name + " (chosen)" * (model is choose_model(signal_model, protocol)))
+    lines.append(f"Signal models supported: {listing(supported) or 'none'}")
+    return lines + [f"Notice: {notice}" for notice in notices], problems
+
+
+def _median_snr(signals: Signals, mask: np.ndarray) -> np.ndarray:
+    """For each volume, that of the b0s which it is divided by."""
+    by_echo = np.median(signals.baselines.snr(signals.sigma)[:, signals.fittable(mask)], axis=1)
+    snr = np.full(len(signals.protocol), np.nan)
+    for echo, value in zip(find_echoes(signals.protocol), by_echo, strict=True):
+        snr[echo.volumes] = value if len(echo.b0s) else np.nan
+    return snr

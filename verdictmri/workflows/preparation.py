@@ -1,0 +1,115 @@
+"""All that comes before a fit. `inspect` runs the same steps, so it finds whatever a fit would refuse."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from verdictmri.errors import InputError, Problems, listing
+from verdictmri.io.discovery import Selection
+from verdictmri.io.masks import find_mask, read_mask
+from verdictmri.io.protocol_files import ProtocolFile
+from verdictmri.io.scans import Scan, Session, find_sessions
+from verdictmri.io.supplied_timings import require_all_shells
+from verdictmri.physics.echoes import adc_groups, find_echoes
+from verdictmri.physics.models import SignalModel, choose_model
+from verdictmri.physics.requirements import require_support
+from verdictmri.preprocess.assembly import Assembled, assemble
+
+_NO_TIMINGS = """{path}: has no SmallDelta and BigDelta, which {model} needs; converters rarely write them, and \
+b-values do not identify them. Take δ and Δ from the scanner's protocol, then either add them, in seconds, to the \
+sidecar of each series, as in
+    {{"SmallDelta": 0.0114, "BigDelta": 0.0313, "EchoTime": 0.065}}
+or give --protocol with a table of b, small_delta_ms, big_delta_ms and te_ms. ADC needs no timings: \
+fit-nlls --signal-model adc."""
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What to read, and how."""
+
+    selection: Selection
+    protocol: ProtocolFile | None = None
+    mask: Path | None = None
+    correct_motion: bool = True
+
+    def sessions(self) -> Iterator[Session]:
+        """Participant by participant, so that memory does not grow with the cohort."""
+        selection, found, seen = self.selection, False, set()
+        for participant in selection.participant_labels():
+            sessions = find_sessions(selection, participant, self.protocol)
+            seen |= {session.name.partition("_ses-")[2] for session in sessions}
+            if not any(session.scans or session.problems for session in sessions):
+                sessions = sessions or [Session(f"sub-{participant}")]
+                if selection.participants:
+                    sessions[0].problems.append(self._nothing_in(selection.root / f"sub-{participant}"))
+            found |= any(session.scans or session.problems for session in sessions)
+            yield from sessions
+        if not found:
+            yield Session("the dataset", problems=Problems([self._nothing_in(selection.root)]))
+        elif missing := [label for label in selection.sessions if label not in seen]:
+            problem = f"{selection.root}: no chosen participant has diffusion series in session {listing(missing)}."
+            yield Session("the dataset", problems=Problems([problem]))
+
+    def _nothing_in(self, folder: Path) -> str:
+        sessions = f" in session {listing(self.selection.sessions)}" if self.selection.sessions else ""
+        filters = f" that the filter {self.selection.filters} chooses" if self.selection.filters else ""
+        return f"{folder}: has no diffusion series (dwi/*_dwi.nii[.gz]){sessions}{filters}."
+
+
+def check_scan(scan: Scan, inputs: Inputs, signal_model: str | None) -> SignalModel:
+    """The signal model for the scan, if its protocol supports it. Reads no voxels."""
+    protocol = scan.protocol
+    model = choose_model(signal_model, protocol)
+    if model.is_verdict and not protocol.has_timings:
+        raise InputError(_NO_TIMINGS.format(path=listing(s.files.image for s in scan.series), model=model.name))
+    problems = Problems()
+    with problems.gathering():
+        require_support(protocol, model)
+    if inputs.protocol:
+        with problems.gathering():
+            require_all_shells(inputs.protocol, protocol)
+    if problems:
+        where = f"{scan.series[0].files.image.parent} ({listing((series.name for series in scan.series), 3)})"
+        raise InputError(*(f"{where}: {problem}" for problem in problems))
+    return model
+
+
+def scan_notices(scan: Scan, model: SignalModel) -> list[str]:
+    notices = [notice for series in scan.series for notice in series.notices]
+    protocol = scan.protocol
+    if model.is_verdict:
+        for echo in find_echoes(protocol):
+            if lenders := [scan.series[n].name for n in np.unique(protocol.series[echo.b0s]) if n != echo.series]:
+                borrower = scan.series[echo.series].name
+                notices.append(f"{borrower}: has no b0 of its own; using {listing(lenders)}, assumed of equal gain.")
+    else:
+        used = np.concatenate(adc_groups(protocol))
+        if unused := [shell for shell in protocol.shells if not np.isin(shell.volumes, used).any()]:
+            notices.append(f"Not used for ADC, having no other b-value of the same echo time: {listing(unused)}.")
+    return list(dict.fromkeys(notices))
+
+
+@dataclass(frozen=True)
+class Prepared:
+    assembled: Assembled
+    mask: np.ndarray
+    notices: list[str]
+
+
+def prepare_scan(scan: Scan, inputs: Inputs, sigma: tuple[float, ...], threads: int) -> Prepared:
+    given = read_mask(find_mask(inputs.mask, scan), scan.series[0].image.grid) if inputs.mask else None
+    assembled = assemble(scan, sigma, inputs.correct_motion, threads)
+    signals = assembled.signals
+    mask = signals.baselines.foreground(signals.sigma) if given is None else given
+    signals.fittable(mask)
+    notices = []
+    for series, alignment in zip(scan.series, assembled.alignments, strict=False):
+        shift, turn = np.linalg.norm(alignment.shift_mm(assembled.grid)), np.linalg.norm(alignment.turn_degrees)
+        if alignment.status == "corrected":
+            notices.append(f"{series.name}: corrected a shift of {shift:.1f} mm and a turn of {turn:.1f}°.")
+    for reason in dict.fromkeys(alignment.reason for alignment in assembled.alignments if alignment.reason):
+        names = [s.name for s, a in zip(scan.series, assembled.alignments, strict=True) if a.reason == reason]
+        notices.append(f"{listing(names, 3)}: not checked for motion, because {reason}.")
+    return Prepared(assembled, mask, notices)

@@ -1,0 +1,139 @@
+"""Writing a phantom as a BIDS dataset, with its true maps."""
+
+from dataclasses import asdict, dataclass
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.spatial.transform import Rotation
+
+from verdictmri.atomic import staging, write_bytes
+from verdictmri.errors import InputError
+from verdictmri.io.derivatives import DESCRIPTION, SCRATCH, ResultSet, dataset_description
+from verdictmri.io.gradients import bvec_to_scanner, format_rows
+from verdictmri.io.nifti import MAX_VALUES, Grid, write_image
+from verdictmri.io.sidecars import TIMING_KEYS
+from verdictmri.io.text import json_bytes, read_json
+from verdictmri.physics.echoes import echo_labels
+from verdictmri.physics.equation import derived_maps
+from verdictmri.physics.models import QUANTITIES, SignalModel, choose_model
+from verdictmri.physics.protocol import Protocol
+from verdictmri.physics.requirements import require_support
+from verdictmri.runtime import log
+from verdictmri.simulation.phantom import FULL_SIGNAL, Anatomy, Phantom, scan_anatomy
+
+TRUTH = Path("derivatives/truth")
+
+
+@dataclass(frozen=True)
+class Simulation:
+    signal_model: str | None = None
+    shape: tuple[int, int, int] = (64, 64, 24)
+    voxel_size: tuple[float, float, float] = (2.0, 2.0, 2.0)
+    snr: float = 40.0
+    participants: int = 1
+    motion: tuple[float, float] = (0.0, 0.0)  # the largest shift in mm and turn in degrees
+    seed: int = 0
+
+    @property
+    def grid(self) -> Grid:
+        """Centred on the origin, and stored right to left as dcm2niix does."""
+        affine = np.diag([*np.multiply(self.voxel_size, [-1, 1, 1]), 1.0])
+        affine[:3, 3] = -affine[:3, :3] @ (np.subtract(self.shape, 1) / 2)
+        return Grid(self.shape, affine)
+
+
+def simulate_dataset(out: Path, protocol: Protocol, settings: Simulation) -> SignalModel:
+    """Write the dataset, or complete one that the same settings began. Any other content of `out` is refused."""
+    model = choose_model(settings.signal_model, protocol)
+    require_support(protocol, model)
+    if np.prod(settings.shape, dtype=float) * len(protocol) > MAX_VALUES:
+        raise InputError(
+            f"Shape {settings.shape} × {len(protocol)} volumes is above the limit of {MAX_VALUES:,} values."
+        )
+    if not (settings.snr > 0 and np.isfinite([*settings.voxel_size, *settings.motion]).all()):
+        raise InputError(f"The SNR must be positive, and voxel size and motion finite, unlike in {settings}.")
+    rows = np.vstack([protocol.bvals, protocol.bvecs.T, protocol.timings, protocol.series])
+    description = dataset_description("verdictmri phantom", raw=None)
+    record = {k: str(v) for k, v in asdict(settings).items()} | {"protocol": sha256(rows.tobytes()).hexdigest()}
+    description["Simulation"] = record
+    begun = (out / DESCRIPTION).exists() and read_json(out / DESCRIPTION).get("Simulation") == record
+    if not begun and any(path.name != SCRATCH for path in out.glob("*")):
+        raise InputError(f"{out}: is not empty, and holds no phantom with these settings. Give a new folder.")
+
+    labels = [f"{number:02}" for number in range(1, settings.participants + 1)]
+    tissues = Phantom(model, np.ones(3), 0).tissues
+    tables: dict[str | Path, bytes] = {
+        DESCRIPTION: json_bytes(description),
+        "README": b"Diffusion scans made by `verdictmri simulate`. The true maps are in derivatives/truth.\n",
+        "participants.tsv": "\n".join(["participant_id", *(f"sub-{label}" for label in labels), ""]).encode(),
+        TRUTH / DESCRIPTION: json_bytes(dataset_description("True maps of the phantom", raw="../..")),
+        TRUTH / "dseg.tsv": "".join(
+            ["index\tname\n", *(f"{i}\t{t.name}\n" for i, t in enumerate(tissues, 1))]
+        ).encode(),
+    }
+    for path, content in tables.items():
+        write_bytes(out / path, content, out / SCRATCH, replace=False)
+    for number, label in enumerate(labels):
+        with staging(out / SCRATCH, f"sub-{label}") as scratch:
+            seed = int(np.random.SeedSequence([settings.seed, number]).generate_state(1)[0])
+            if not (out / f"sub-{label}").exists():
+                _write_participant(scratch, label, model, protocol, settings, seed)
+                for folder in (TRUTH / f"sub-{label}", Path(f"sub-{label}")):
+                    if not (out / folder).exists():
+                        (scratch / folder).replace(out / folder)
+    log.info("A %s phantom is in %s, and its true maps in %s", model.name, out, out / TRUTH)
+    return model
+
+
+def _write_participant(
+    root: Path, label: str, model: SignalModel, protocol: Protocol, settings: Simulation, seed: int
+) -> None:
+    grid = settings.grid
+    points = np.indices(grid.shape).reshape(3, -1, order="F").T @ grid.affine[:3, :3].T + grid.affine[:3, 3]
+    phantom = Phantom(model, np.multiply(grid.shape, settings.voxel_size), seed)
+    still = phantom.at(points)
+    _write_truth(ResultSet(root / TRUTH, {"sub": label}, model, "truth"), still, grid)
+
+    generator, random = torch.Generator().manual_seed(seed), np.random.default_rng(seed)
+    in_scanner = protocol.rotated(bvec_to_scanner(grid.affine))
+    (folder := root / f"sub-{label}" / "dwi").mkdir(parents=True)
+    echoes = echo_labels(protocol)
+    for number, echo in enumerate(dict.fromkeys(echoes), start=1):
+        volumes = np.flatnonzero(echoes == echo)
+        anatomy, seen = still, in_scanner
+        if number > 1 and any(settings.motion):
+            shift, axis = (v / np.linalg.norm(v) * random.uniform(0.3, 1) for v in random.normal(size=(2, 3)))
+            turn = Rotation.from_rotvec(axis * settings.motion[1], degrees=True).as_matrix()
+            anatomy, seen = phantom.at((points - shift * settings.motion[0]) @ turn), in_scanner.rotated(turn.T)
+        signals = scan_anatomy(model, anatomy, seen, volumes, FULL_SIGNAL / settings.snr, generator)
+        stem = folder / f"sub-{label}_acq-echo{number:02}_dwi"
+        write_image(stem.with_suffix(".nii.gz"), signals.reshape(*grid.shape, -1, order="F"), grid)
+        stem.with_suffix(".bval").write_text(format_rows(protocol.bvals[volumes]))
+        stem.with_suffix(".bvec").write_text(format_rows(protocol.bvecs[volumes].T))
+        stem.with_suffix(".json").write_bytes(json_bytes(_sidecar(protocol.select(volumes))))
+
+
+def _sidecar(series: Protocol) -> dict[str, Any]:
+    fields: dict[str, Any] = {"MultipartID": "verdict"}
+    for (key, *_), timing in zip(TIMING_KEYS, series.timings, strict=True):
+        known = np.unique(timing[np.isfinite(timing)])
+        seconds = np.round((known if len(known) == 1 else np.nan_to_num(timing)) / 1000, 6).tolist()
+        if len(known):
+            fields[key] = seconds[0] if len(known) == 1 else seconds
+    return fields
+
+
+def _write_truth(results: ResultSet, anatomy: Anatomy, grid: Grid) -> None:
+    results.folder.mkdir(parents=True)
+    inside = anatomy.labels > 0
+    for name, values in derived_maps(anatomy.values).items():
+        image = np.zeros((len(inside), *values.shape[1:]), np.float32)
+        image[inside] = values.numpy()
+        write_image(results.map_path(name), image.reshape(grid.shape + image.shape[1:], order="F"), grid)
+        sidecar = QUANTITIES[name].describe() | {"Model": results.model.describe()}
+        (results.folder / f"{results.stem('dwimap', name)}.json").write_bytes(json_bytes(sidecar))
+    for suffix, image in (("mask", inside.astype(np.uint8)), ("dseg", anatomy.labels)):
+        write_image(results.folder / f"{results.stem(suffix)}.nii.gz", image.reshape(grid.shape, order="F"), grid)
