@@ -1,0 +1,74 @@
+"""What the benchmarks share: phantoms, timing, and tables."""
+
+import platform
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from verdictmri import Protocol
+from verdictmri.physics.models import choose_model
+from verdictmri.physics.presets import protocol_from_shells
+from verdictmri.simulation.phantom import FULL_SIGNAL, Phantom, scan_anatomy
+
+# Used for no tuning: b, δ, Δ, TE, directions, b0s.
+OTHER_BRAIN_PROTOCOL = protocol_from_shells(
+    [
+        (100, 6, 24, 48, 3, 1),
+        (300, 8, 28, 55, 6, 1),
+        (800, 12, 36, 66, 12, 2),
+        (1400, 12, 75, 105, 6, 1),
+        (2200, 22, 40, 80, 30, 3),
+        (2800, 16, 62, 96, 12, 2),
+    ]
+)
+
+
+def phantom_voxels(protocol, count, snr, seed=7):
+    """Raw signals and true parameters of `count` random points in the phantom."""
+    model = choose_model(None, protocol)
+    phantom = Phantom(model, np.full(3, 128.0), seed)
+    points = np.random.default_rng(seed).uniform(-64, 64, (4 * count + 100, 3))
+    anatomy = phantom.at(points[phantom.at(points).labels > 0][:count])
+    generator = torch.Generator().manual_seed(seed)
+    signals = scan_anatomy(model, anatomy, protocol, np.arange(len(protocol)), FULL_SIGNAL / snr, generator)
+    return np.ascontiguousarray(signals), {name: value.numpy() for name, value in anatomy.values.items()}
+
+
+def timed(function, *arguments, repeats=1, **options):
+    """The shortest time in seconds, and the result."""
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        result = function(*arguments, **options)
+        times.append(time.perf_counter() - start)
+    return min(times), result
+
+
+def rmse(estimate, truth):
+    return float(np.sqrt(np.nanmean(np.square(estimate - truth))))
+
+
+def row(*cells):
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def header(*cells):
+    print()
+    row(*cells)
+    print("|" + "---|" * len(cells))
+
+
+def describe_machine():
+    info = Path("/proc/cpuinfo")
+    names = (
+        [line.split(":")[1].strip() for line in info.read_text().splitlines() if "model name" in line]
+        if info.exists()
+        else []
+    )
+    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
+    print(f"{names[0] if names else platform.processor()}, {gpu}, torch {torch.__version__}")
+
+
+BRAIN, PROSTATE = Protocol.read("brain153"), Protocol.read("prostate20")

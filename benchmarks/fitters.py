@@ -1,0 +1,75 @@
+"""Speed, cost and accuracy of the network and the batched solver beside scipy, through `verdictmri.fit` on one core.
+
+Every time covers the whole call: noise estimate, normalisation, fit and all maps. The network is trained beforehand.
+"""
+
+import numpy as np
+import torch
+from common import BRAIN, OTHER_BRAIN_PROTOCOL, PROSTATE, describe_machine, header, phantom_voxels, rmse, row, timed
+
+import verdictmri
+from verdictmri.physics.models import choose_model
+
+CASES = [("brain153", BRAIN, 40), ("another brain protocol", OTHER_BRAIN_PROTOCOL, 40), ("prostate20", PROSTATE, 30)]
+SCIPY_VOXELS, BATCHED_VOXELS, NETWORK_VOXELS = 1000, 20_000, 200_000
+
+
+def axis_error(maps, truth):
+    return np.degrees(np.arccos(np.abs((maps["axis"] * truth["axis"]).sum(axis=1)).clip(max=1)))
+
+
+def run(protocol, snr):
+    signals, truth = phantom_voxels(protocol, NETWORK_VOXELS, snr)
+    compared = signals[:SCIPY_VOXELS]
+    fitters = {
+        "scipy": (SCIPY_VOXELS, {"method": "nlls", "solver": "scipy", "device": "cpu"}),
+        "batched": (BATCHED_VOXELS, {"method": "nlls", "device": "cpu"}),
+        "resnet": (NETWORK_VOXELS, {"method": "dl", "device": "cpu"}),
+    }
+    if torch.cuda.is_available():
+        fitters |= {
+            f"{name}, CUDA": (NETWORK_VOXELS, fitters[name][1] | {"device": "cuda"}) for name in ("batched", "resnet")
+        }
+    times, maps = {}, {}
+    for name, (count, options) in fitters.items():
+        seconds, maps[name] = timed(verdictmri.fit, compared, protocol, nprocs=1, **options)
+        if name != "scipy":
+            seconds, _ = timed(verdictmri.fit, signals[:count], protocol, nprocs=1, repeats=3, **options)
+        times[name] = seconds / count
+    truth = {name: values[:SCIPY_VOXELS] for name, values in truth.items()}
+    scalars = choose_model(None, protocol).scalars
+    header(
+        "Fitter",
+        "µs per voxel",
+        "× scipy",
+        "Cost ≤ 1.01 scipy's",
+        *(f"RMSE {s}" for s in scalars),
+        "Mean RMSE / scipy's",
+        "Median axis error",
+    )
+    for name, result in maps.items():
+        errors = [rmse(result[s], truth[s]) for s in scalars]
+        # The fractions sum to 1, so fvasc is left out of the mean.
+        ratios = [e / rmse(maps["scipy"][s], truth[s]) for e, s in zip(errors, scalars, strict=True) if s != "fvasc"]
+        row(
+            name,
+            f"{times[name] * 1e6:,.1f}",
+            f"{times['scipy'] / times[name]:,.0f}",
+            f"{np.mean(result['chi2'] <= 1.01 * maps['scipy']['chi2']):.1%}" if "batched" in name else "",
+            *(f"{error:.3f}" for error in errors),
+            f"{np.mean(ratios):.2f}",
+            f"{np.median(axis_error(result, truth)):.1f}°" if "axis" in truth else "",
+        )
+    clean, truth = phantom_voxels(protocol, 5000, np.inf)
+    result = verdictmri.fit(clean, protocol, "nlls")
+    worst = np.max([np.abs(result[name] - truth[name]) for name in ("fic", "fee", "fvasc")], axis=0)
+    print(
+        f"\nWithout noise, the batched solver has all fractions within 0.01 in {np.mean(worst < 0.01):.1%} of voxels."
+    )
+
+
+if __name__ == "__main__":
+    describe_machine()
+    for name, protocol, snr in CASES:
+        print(f"\n{name} ({len(protocol)} volumes), SNR {snr}")
+        run(protocol, snr)
