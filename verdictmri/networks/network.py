@@ -40,7 +40,7 @@ class Network(nn.Module):
         """Choose the scaling from training data. Shells are so alike that training is slow without whitening."""
         variances, directions = torch.linalg.eigh(torch.cov(features.double().T))
         # The added variance keeps directions that hardly vary in training from being blown up in real data.
-        whitening = directions / (variances + 0.03**2).sqrt()
+        whitening = directions / (variances + 0.05**2).sqrt()
         self.feature_mean.copy_(features.mean(0))
         self.whitening.copy_(whitening[:, -self.whitening.shape[1] :])
         self.target_mean.copy_(targets.mean(0))

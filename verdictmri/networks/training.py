@@ -23,6 +23,10 @@ _SAMPLES_PER_STEP = 80
 _VOLUMES_PER_STEP = 40_000  # limits the time spent simulating a very long protocol
 _SAMPLES_PER_POSE = 2048
 _TURN_RADIANS = 0.06  # the largest standard deviation, per axis, of the turn given to each direction
+# Real tissue is not exactly the model, and a network that never saw such signals answers wildly to them. So a fifth of
+# each batch is disturbed, by up to these standard deviations: in units of S0, and in units of each input's own spread.
+_DISTURBED = _BATCH // 5
+_DISTURBANCE_IN_S0, _DISTURBANCE_IN_SPREAD = 0.1, 0.35
 
 
 def train(model: SignalModel, protocol: Protocol, recipe: Recipe, device: torch.device) -> Network:
@@ -39,12 +43,16 @@ def train(model: SignalModel, protocol: Protocol, recipe: Recipe, device: torch.
         network.calibrate(features[:100_000], targets)
         inputs, targets = network.whiten(features), (targets - network.target_mean) / network.target_scale
         optimiser = torch.optim.AdamW(network.parameters(), betas=(0.9, 0.99), weight_decay=_WEIGHT_DECAY, fused=True)
+        largest = _DISTURBANCE_IN_S0 * network.whitening.norm(dim=0) + _DISTURBANCE_IN_SPREAD
+        disturbance = torch.linspace(0, 1, _DISTURBED, device=device)[:, None] * largest
         for step in range(recipe.steps):
             done = (step + 0.5) / recipe.steps
             optimiser.param_groups[0]["lr"] = _LEARNING_RATE * min(done / _WARM_UP_SHARE, 1 - done)
             batch = torch.randint(len(inputs), (_BATCH,), generator=generator, device=device)
+            seen = inputs.index_select(0, batch)
+            seen[:_DISTURBED].addcmul_(torch.randn(disturbance.shape, generator=generator, device=device), disturbance)
             optimiser.zero_grad()
-            torch.nn.functional.mse_loss(network.body(inputs.index_select(0, batch)), targets[batch]).backward()
+            torch.nn.functional.mse_loss(network.body(seen), targets[batch]).backward()
             optimiser.step()
             advance(1)
     return network.cpu().eval().requires_grad_(False)

@@ -11,7 +11,6 @@ from verdictmri.physics.models import SignalModel
 from verdictmri.physics.noise import add_rician_noise
 from verdictmri.physics.normalisation import Normaliser, Voxels
 from verdictmri.physics.protocol import Protocol
-from verdictmri.physics.shell_summary import ShellSummary
 from verdictmri.simulation.priors import sample_parameters
 
 SNR_RANGE = (6.0, 250.0)  # of the b0 at the shortest echo time
@@ -19,8 +18,6 @@ NOISE_FREE_SHARE = 0.08
 T2_RANGE_MS = (35.0, 400.0)
 SERIES_NOISE_SPREAD = 0.4  # series differ in their number of averages
 SIGMA_ERROR = 0.1  # the noise level of patient data is an estimate
-MISMATCH_SHARE = 0.25
-LARGEST_MISMATCH = 0.1  # of S0
 
 
 def t2_decay(protocol: Protocol, t2_ms: Tensor) -> Tensor:
@@ -52,25 +49,4 @@ def simulate_voxels(
     per_volume = sigma @ like.new_tensor(np.arange(series)[:, None] == protocol.series)
     normaliser = Normaliser(protocol, like)
     voxels = normaliser(add_rician_noise(clean, per_volume, generator), sigma * scatter(SIGMA_ERROR))
-    voxels.signal.add_(_mismatch(values, normaliser.weighted, generator))
     return values, voxels, normaliser.weighted
-
-
-def _mismatch(values: Values, protocol: Protocol, generator: torch.Generator) -> Tensor:
-    """For some voxels, errors in each shell's mean and angular profile, (voxels, volumes).
-
-    Real tissue is not exactly the model. A network that never saw this answers wildly just beside the model's signals;
-    one that did gives the nearest of them.
-    """
-    like = values["fic"]
-    members = ShellSummary(protocol, like).members
-    chosen, size = torch.rand(2, len(like), 1, generator=generator, device=like.device)
-    size = (chosen < MISMATCH_SHARE) * size * LARGEST_MISMATCH
-    errors = torch.randn(3, len(like), len(members), generator=generator, device=like.device) * size
-    if "axis" not in values:
-        return errors[0] @ members
-    u = (values["axis"] @ like.new_tensor(protocol.bvecs.T)).square_()
-    # e₀ + e₁P₂ + e₂P₄, with the Legendre polynomials written in powers of the squared cosine u.
-    powers = like.new_tensor([[1, -1 / 2, 3 / 8], [0, 3 / 2, -30 / 8], [0, 0, 35 / 8]])
-    constant, linear, quadratic = torch.tensordot(powers, errors, 1) @ members
-    return constant.addcmul_(u, linear.addcmul_(u, quadratic))

@@ -1,0 +1,34 @@
+"""Time and accuracy of the default training, beside a run ten times as long.
+
+R² is on fresh simulations from the training distribution (SNR 6 to noise-free), averaged over the scalar parameters.
+"""
+
+import torch
+from common import BRAIN, OTHER_BRAIN_PROTOCOL, PROSTATE, describe_machine, header, row, timed
+
+from verdictmri.networks.recipe import DEFAULT_STEPS, Recipe
+from verdictmri.networks.training import train, training_set
+from verdictmri.physics.models import choose_model
+from verdictmri.runtime import choose_device
+
+CASES = {"brain153": BRAIN, "another brain protocol": OTHER_BRAIN_PROTOCOL, "prostate20": PROSTATE}
+
+
+def mean_r2(network):
+    features, truth = training_set(network.model, network.identity, 100_000, torch.Generator().manual_seed(12345))
+    values = network(features)
+    estimates = torch.stack([values[name] for name in network.model.scalars], dim=1)
+    return float((1 - (estimates - truth).square().mean(0) / truth.var(0)).mean())
+
+
+if __name__ == "__main__":
+    describe_machine()
+    header("Protocol", "Default, s", "Mean R²", "Ten times as long, s", "Mean R²")
+    for name, protocol in CASES.items():
+        cells = []
+        for steps in (DEFAULT_STEPS, 10 * DEFAULT_STEPS):
+            seconds, network = timed(
+                train, choose_model(None, protocol), protocol, Recipe(steps=steps), choose_device()
+            )
+            cells += [f"{seconds:.0f}", f"{mean_r2(network):.3f}"]
+        row(name, *cells)
