@@ -6,7 +6,7 @@ from verdictmri.errors import InputError
 
 # The module in this package, and the class in it. Named rather than imported, so that help does not wait for torch.
 ARCHITECTURES = {"resnet": "ResNet"}
-DEFAULT_STEPS = 8000
+DEFAULT_STEPS = 12_000
 MAX_STEPS = 200_000
 
 

@@ -20,7 +20,7 @@ _LEARNING_RATE = 6e-3
 _WEIGHT_DECAY = 0.02
 _WARM_UP_SHARE = 0.03
 _SAMPLES_PER_STEP = 80
-_VOLUMES_PER_STEP = 40_000  # limits the time spent simulating a very long protocol
+_VOLUMES_PER_STEP = 27_000  # limits the time spent simulating a very long protocol
 _SAMPLES_PER_POSE = 2048
 _TURN_RADIANS = 0.06  # the largest standard deviation, per axis, of the turn given to each direction
 # Real tissue is not exactly the model, and a network that never saw such signals answers wildly to them. So a fifth of

@@ -26,7 +26,8 @@ class Baselines:
             with np.errstate(invalid="ignore", over="ignore"):
                 image[:] = table.data[:, volumes].mean(axis=1, dtype=np.float32)
         self.images[~(np.isfinite(self.images) & (self.images > 0))] = 0
-        self.brightness = self.images.mean(axis=0)
+        self._gains = self.images.mean(axis=1, dtype=float).clip(min=1e-30)
+        self.brightness = (1 / self._gains).astype(np.float32) @ self.images
         if not self.brightness.any():
             raise InputError("No voxel has a positive b0 signal. Give the raw magnitude images.")
         self._bright = np.quantile(self.brightness[self.brightness > 0], 0.99)
@@ -59,7 +60,7 @@ class Baselines:
 
     def snr(self, sigma: np.ndarray) -> np.ndarray:
         """(echoes, voxels)"""
-        noise = np.maximum(sigma[[echo.series for echo in self._echoes]], 1e-6 * self._bright)
+        noise = np.maximum(sigma[[echo.series for echo in self._echoes]], 1e-6 * self._gains)
         return self.images / noise[:, None].astype(np.float32)
 
     def overall_snr(self, sigma: np.ndarray) -> np.ndarray:

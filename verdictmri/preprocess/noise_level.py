@@ -95,7 +95,10 @@ def _residuals(
         )
     # It also shows in the other volumes, whose noise is independent.
     others = np.delete(rows, volumes, axis=1)
-    if len(rows) >= max(_ENOUGH_VOXELS, 3 * others.shape[1]):
+    if len(rows) >= _ENOUGH_VOXELS / 3:
+        if others.shape[1] > len(rows) // 2:
+            without_gain = others / np.linalg.norm(others, axis=0).clip(min=1e-300)
+            others = np.linalg.svd(without_gain, full_matrices=False)[0][:, : len(rows) // 2]
         weights = np.linalg.lstsq(others.T @ others, others.T @ residuals, rcond=1e-12)[0]
         yield (residuals - others @ weights) / np.sqrt(1 - others.shape[1] / len(rows)), level
 
