@@ -1,0 +1,65 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+pytest.register_assert_rewrite("datasets")
+
+from datasets import Study, write_shells  # noqa: E402
+from oracle import BRAIN, PROSTATE, measure, random_tissue  # noqa: E402
+
+settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_cache(tmp_path_factory):
+    """Each protocol is trained for once, and the user's own cache is left alone."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("VERDICTMRI_CACHE", str(folder := tmp_path_factory.mktemp("cache")))
+        yield folder
+
+
+@pytest.fixture(scope="session")
+def reference():
+    if not (folder := os.environ.get("VERDICTMRI_REFERENCE_DATA")):
+        pytest.skip("VERDICTMRI_REFERENCE_DATA does not name the folder of reference data")
+    return Path(folder)
+
+
+@pytest.fixture
+def study(tmp_path):
+    return Study(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def prostate():
+    """Signals of a crop without background."""
+    return measure(PROSTATE, random_tissue((14, 12, 5)), snr=80)
+
+
+@pytest.fixture(scope="session")
+def brain():
+    return measure(BRAIN, random_tissue((7, 6, 4), with_axis=True), snr=80)
+
+
+@pytest.fixture
+def shells(study, prostate):
+    """The clean prostate dataset, a series per shell, for a test to spoil."""
+    return write_shells(study.bids, prostate, PROSTATE)
+
+
+@pytest.fixture(scope="session")
+def clean(tmp_path_factory, prostate):
+    """The network's maps of the clean prostate dataset."""
+    study = Study(tmp_path_factory.mktemp("clean"))
+    write_shells(study.bids, prostate, PROSTATE)
+    return study.fit()
+
+
+@pytest.fixture(scope="session")
+def clean_brain(tmp_path_factory, brain):
+    study = Study(tmp_path_factory.mktemp("clean_brain"))
+    write_shells(study.bids, brain, BRAIN)
+    return study.fit()

@@ -1,0 +1,84 @@
+"""The signal equations written out a second time, plainly and in numpy, to test the package against.
+
+A protocol is a table here: a row per volume of b, gx, gy, gz, δ, Δ and TE.
+"""
+
+import numpy as np
+from scipy.optimize import brentq
+from scipy.special import erf, spherical_jn
+
+from verdictmri import Protocol
+
+ROOTS = np.array([brentq(lambda x: spherical_jn(1, x, True), m * np.pi - 1.5, m * np.pi) for m in range(1, 41)])
+
+
+def table_of(protocol):
+    return np.column_stack([protocol.bvals, protocol.bvecs, *protocol.timings])
+
+
+def protocol_of(table):
+    return Protocol(table[:, 0], table[:, 1:4], *table[:, 4:].T)
+
+
+PROSTATE, BRAIN = (table_of(Protocol.read(name)) for name in ("prostate20", "brain153"))
+
+
+def sphere(b, small, big, radius, diffusivity):
+    alpha = ROOTS / np.asarray(radius)[..., None]
+    k = alpha**2 * np.asarray(diffusivity)[..., None]
+    bracket = 2 * k * small - 2 + 2 * np.exp(-k * small) + 2 * np.exp(-k * big)
+    bracket -= np.exp(-k * (big - small)) + np.exp(-k * (big + small))
+    total = (bracket / (k**2 * alpha**2 * (ROOTS**2 - 2))).sum(-1)
+    return np.exp(-2 * b / (small**2 * (big - small / 3)) * total)
+
+
+def astrosticks(b, diffusivity):
+    return np.sqrt(np.pi) * erf(np.sqrt(b * diffusivity)) / (2 * np.sqrt(b * diffusivity))
+
+
+def attenuation(table, tissue):
+    """S/S0, (..., volumes): the brain model if the tissue has an axis, else the prostate model."""
+    cells = {
+        (b, small, big): sphere(b / 1000, small, big, tissue["radius"], tissue.get("dic", 2.0))
+        for b, small, big in np.unique(table[table[:, 0] > 0][:, [0, 4, 5]], axis=0)
+    }
+    signals = np.ones((*tissue["fic"].shape, len(table)))
+    for volume, (b, *direction, small, big, _) in enumerate(table):
+        if b == 0:
+            continue
+        outer, vascular = 2.0, 8.0
+        if "axis" in tissue:
+            outer, vascular = tissue["dtra"] + (tissue["dpar"] - tissue["dtra"]) * (tissue["axis"] @ direction) ** 2, 40
+        signals[..., volume] = (
+            tissue["fic"] * cells[b, small, big]
+            + tissue["fee"] * np.exp(-b / 1000 * outer)
+            + tissue["fvasc"] * astrosticks(b / 1000, vascular)
+        )
+    return signals
+
+
+def random_tissue(shape, with_axis=False, seed=0):
+    """Every compartment is present, so that every parameter shows in the signal."""
+    random = np.random.default_rng(seed)
+    fic, fvasc = random.uniform(0.15, 0.6, shape), random.uniform(0.03, 0.15, shape)
+    tissue = {"fic": fic, "fvasc": fvasc, "fee": 1 - fic - fvasc, "radius": random.uniform(4, 12, shape)}
+    if with_axis:
+        axis = random.normal(size=(*shape, 3))
+        tissue |= {"dic": random.uniform(1, 2.5, shape), "dpar": random.uniform(1.5, 2.5, shape)}
+        tissue |= {"dtra": random.uniform(0.3, 0.8, shape), "axis": axis / np.linalg.norm(axis, axis=-1, keepdims=True)}
+    return tissue
+
+
+def measure(table, tissue, snr=np.inf, seed=0):
+    """Raw magnitudes, with a b0 of 1000 at the shortest echo time and a T2 of 100 ms."""
+    clean = 1000 * attenuation(table, tissue) * np.exp(-(table[:, 6] - table[:, 6].min()) / 100)
+    noise = np.random.default_rng(seed).normal(0, 1000 / snr, (2, *clean.shape))
+    return np.hypot(clean + noise[0], noise[1])
+
+
+def degrees_between(first, second):
+    return np.degrees(np.arccos(np.abs((first * second).sum(-1)).clip(max=1)))
+
+
+def rmse(estimate, truth):
+    return np.sqrt(np.mean(np.square(estimate - truth)))
