@@ -4,6 +4,7 @@ import platform
 import time
 from pathlib import Path
 
+import nibabel
 import numpy as np
 import torch
 
@@ -44,6 +45,11 @@ def timed(function, *arguments, repeats=1, **options):
         result = function(*arguments, **options)
         times.append(time.perf_counter() - start)
     return min(times), result
+
+
+def read_map(folder, name):
+    (path,) = folder.rglob(f"*param-{name}_*.nii.gz")
+    return nibabel.load(path).get_fdata()
 
 
 def rmse(estimate, truth):
