@@ -105,6 +105,12 @@ def problems_of(read, path):
     return ()
 
 
+def test_a_misspelt_timing_column_is_not_passed_over(path):
+    path.write_text("b,Small Delta ms,Big Delta ms,te\n500,10,30,60")
+    with pytest.raises(InputError, match="has no column te_ms;"):
+        Protocol.read(path)
+
+
 def test_an_oversized_text_file_is_refused(path):
     with path.open("wb") as file:
         file.truncate(MAX_TEXT_BYTES + 1)

@@ -35,7 +35,7 @@ class ProtocolFile:
         numbered = enumerate(read_text(path).splitlines(), start=1)
         lines = {n: line for n, line in numbered if line.strip(' \t,;"') and not line.lstrip().startswith(("#", "%"))}
         for number, line in lines.items():
-            if {"b", *TIMINGS} & set(re.split(r'[\s,;"]+', line.lower())) and re.search("gx|_ms", line.lower()):
+            if {"b", *TIMINGS} & set(re.split(r'[\s,;"]+', line.lower())) and re.search("gx|[ _]ms", line.lower()):
                 return _table(path, line, {n: row for n, row in lines.items() if n > number})
         return _camino_scheme(path, lines)
 
@@ -52,11 +52,16 @@ def _table(path: Path, header: str, lines: dict[int, str]) -> ProtocolFile:
         return [cell.strip() for cell in row]
 
     try:
-        names, rows = [name.lower() for name in cells(header)], {n: cells(line) for n, line in lines.items()}
+        names, rows = (
+            [name.lower().replace(" ", "_") for name in cells(header)],
+            {n: cells(line) for n, line in lines.items()},
+        )
     except csv.Error as error:
         raise InputError(f"{path}: cannot be read as a table: {error}. {_FORMATS}") from error
     has_directions = any(name in names for name in _DIRECTIONS)
     needed = ["b", *_DIRECTIONS * has_directions, *TIMINGS[:2] * (not has_directions)]
+    if set(names) - {*_COLUMNS, "acq", ""}:  # a column of another name may be a timing, misspelt
+        needed += [name for name in TIMINGS if name not in needed]
     if missing := [name for name in needed if name not in names]:
         raise InputError(f"{path}: has no column {listing(missing)}; its header is {listing(names, 12)}. {_FORMATS}")
     if repeated := [name for name in (*_COLUMNS, "acq") if names.count(name) > 1]:
