@@ -3,10 +3,12 @@
 R² is on fresh simulations from the training distribution (SNR 6 to noise-free), averaged over the scalar parameters.
 """
 
+import numpy as np
 import torch
 from common import BRAIN, OTHER_BRAIN_PROTOCOL, PROSTATE, describe_machine, header, row, timed
 
-from verdictmri.networks.recipe import DEFAULT_STEPS, Recipe
+from verdictmri.networks.architectures.resnet import ResNet
+from verdictmri.networks.recipe import Recipe
 from verdictmri.networks.training import train, training_set
 from verdictmri.physics.models import choose_model
 from verdictmri.runtime import choose_device
@@ -17,8 +19,9 @@ CASES = {"brain153": BRAIN, "another brain protocol": OTHER_BRAIN_PROTOCOL, "pro
 def mean_r2(network):
     features, truth = training_set(network.model, network.identity, 100_000, torch.Generator().manual_seed(12345))
     values = network(features)
-    estimates = torch.stack([values[name] for name in network.model.scalars], dim=1)
-    return float((1 - (estimates - truth).square().mean(0) / truth.var(0)).mean())
+    return np.mean(
+        [1 - (values[name] - truth[name]).square().mean() / truth[name].var() for name in network.model.scalars]
+    )
 
 
 if __name__ == "__main__":
@@ -26,8 +29,8 @@ if __name__ == "__main__":
     header("Protocol", "Default, s", "Mean R²", "Ten times as long, s", "Mean R²")
     for name, protocol in CASES.items():
         cells = []
-        for steps in (DEFAULT_STEPS, 10 * DEFAULT_STEPS):
-            seconds, network = timed(
+        for steps in (None, 10 * ResNet.tuning.steps):
+            seconds, (network, _) = timed(
                 train, choose_model(None, protocol), protocol, Recipe(steps=steps), choose_device()
             )
             cells += [f"{seconds:.0f}", f"{mean_r2(network):.3f}"]

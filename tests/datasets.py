@@ -1,5 +1,6 @@
 """Writing BIDS datasets without the package's own writer, running the command line, and reading its maps."""
 
+import csv
 import json
 import re
 from pathlib import Path
@@ -73,6 +74,14 @@ def read_maps(folder, pattern="*"):
 def read_sidecar(folder, param="fic"):
     (path,) = Path(folder).rglob(f"*param-{param}_*.json")
     return json.loads(path.read_text())
+
+
+def read_table(path):
+    def cell(text):
+        return float(text) if re.fullmatch(r"-?\d[\d.e+-]*", text) else text
+
+    rows = csv.DictReader(path.read_text(encoding="utf-8").splitlines(), delimiter="\t")
+    return [{name: cell(text) for name, text in row.items()} for row in rows]
 
 
 def assert_same(maps, expected, tolerance=1e-3):

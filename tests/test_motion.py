@@ -1,9 +1,7 @@
-import csv
-
 import nibabel as nib
 import numpy as np
 import pytest
-from datasets import assert_mentions, assert_same, read_maps, run, write_image, write_series
+from datasets import assert_mentions, assert_same, read_maps, read_table, run, write_image, write_series
 from oracle import BRAIN, degrees_between, measure, random_tissue, rmse
 from scipy.ndimage import gaussian_filter
 from scipy.spatial.transform import Rotation
@@ -13,7 +11,7 @@ PELVIS = ["--protocol", "prostate20", "--snr", 30, "--shape", 56, 56, 20]
 
 def motion_rows(folder):
     (path,) = folder.rglob("*_motion.tsv")
-    return list(csv.DictReader(path.read_text().splitlines(), delimiter="\t"))
+    return read_table(path)
 
 
 @pytest.mark.parametrize(

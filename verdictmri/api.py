@@ -24,7 +24,7 @@ def fit(
     method: str = "dl",
     *,
     signal_model: str | None = None,
-    model: str = "resnet",
+    model: str | None = None,
     weights: str | PathLike[str] | None = None,
     solver: str = "batched",
     noise_model: str = "rician",
@@ -39,13 +39,14 @@ def fit(
     Args:
         method: "dl" for a network, trained and cached on first use, or "nlls" for least squares.
         signal_model: the physics. By default `verdict-brain` if a shell has six directions, else `verdict-prostate`.
-        model, weights, seed: the network's architecture, a file from `verdictmri train`, and the training seed.
+        model, weights, seed: the network (by default "resnet"), a file from `verdictmri train`, and the training seed.
         solver, noise_model: for "nlls": "batched" or "scipy", and "rician" or "gaussian".
         mask: of shape (...). Maps are 0 outside it. By default all voxels are fitted.
         sigma: the noise level in the units of the signals, for all series or for each. By default it is estimated.
         device, nprocs: "auto", "cpu" or "cuda", and the number of cores, by default all that are allotted.
 
-    A voxel that cannot be fitted is NaN. The map `axis` has shape (..., 3), in the frame of the protocol's directions.
+    A voxel that cannot be fitted is NaN. Networks add an SD map for each scalar, such as `ficsd`.
+    The map `axis` has shape (..., 3), in the frame of the protocol's directions.
 
     Raises:
         InputError: the input cannot give a trustworthy map; the message says why.
@@ -69,15 +70,18 @@ def fit(
     with single_threaded():
         prepared = Signals.of(data, protocol, levels)
     fitter = make_fitter(options, physics, protocol, choose_weights(options, physics, protocol))
-    return fit_signals(fitter, prepared, inside, nprocs)
+    return fit_signals(fitter, prepared, inside, options)
 
 
-def fit_signals(fitter: Fitter, signals: Signals, mask: np.ndarray, nprocs: int | None) -> dict[str, np.ndarray]:
+def fit_signals(fitter: Fitter, signals: Signals, mask: np.ndarray, options: FitOptions) -> dict[str, np.ndarray]:
     """Maps on the grid: 0 outside the mask, and NaN for a voxel inside it that could not be fitted."""
     rows = signals.fittable(mask)
     blank = np.where(signals.table.flatten(mask), np.float32(np.nan), np.float32(0))
     maps = {}
-    for name, values in fitter.fit(signals.table, rows, signals.sigma, nprocs or allotted_cores()).items():
+    fitted = fitter.fit(
+        signals.table, rows, signals.sigma, options.maps(fitter.model), options.nprocs or allotted_cores()
+    )
+    for name, values in fitted.items():
         image = blank.copy() if values.ndim == 1 else np.repeat(blank[:, None], values.shape[1], axis=1)
         image[rows] = values
         maps[name] = signals.table.unflatten(image)

@@ -1,5 +1,6 @@
 """Writing that survives being killed, a full disk, and other jobs on the same folder."""
 
+import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,6 +24,16 @@ def staging(scratch: Path, name: str) -> Iterator[Path]:
             yield folder
         finally:
             shutil.rmtree(folder, ignore_errors=True)
+
+
+def replace_bytes(path: Path, content: bytes) -> None:
+    """Make `path` hold `content`, whole or not at all, where no lock is needed or one is held already."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        partial.write_bytes(content)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def write_bytes(path: Path, content: bytes, scratch: Path, replace: bool = True) -> None:

@@ -10,8 +10,8 @@ import click
 import verdictmri
 from verdictmri.cli import options
 from verdictmri.errors import InputError, listing
-from verdictmri.fitting.options import NOISE_MODELS, SOLVERS, FitOptions
-from verdictmri.networks.recipe import DEFAULT_STEPS, MAX_STEPS, Recipe
+from verdictmri.fitting.options import CLASSICAL_FITTERS, NOISE_MODELS, SOLVERS, FitOptions
+from verdictmri.networks.recipe import ARCHITECTURES, Recipe
 
 BAD_DATA, CANNOT_WRITE = 65, 74
 
@@ -53,7 +53,7 @@ def main() -> None:
 
 
 @main.command("fit-dl")
-@options.network
+@options.network("that of --weights, else resnet")
 @click.option("--weights", type=options.ANY_PATH, metavar="FILE", help="A network from `train`, instead of the cache.")
 @options.fitting
 def fit_dl(**given: Any) -> None:
@@ -109,36 +109,67 @@ def inspect(bids: Path, signal_model: str | None, sigma: tuple[float, ...], npro
 
 @main.command()
 @click.argument("out", type=click.Path(dir_okay=False, path_type=Path), metavar="OUT.safetensors")
-@click.option("--bids", type=options.DATASET, help="Take the protocol from this dataset.")
-@options.selection
-@options.signal_model(verdict_only=True)
-@options.network
-@click.option(
-    "--steps", type=click.IntRange(1, MAX_STEPS), default=DEFAULT_STEPS, show_default=True, help="Training steps."
-)
-@options.together(options.device, options.seed, options.overwrite)
-def train(
-    out: Path,
-    bids: Path | None,
-    signal_model: str | None,
-    model: str,
-    steps: int,
-    device: str,
-    seed: int,
-    overwrite: bool,
-    **given: Any,
-) -> None:
-    """Train a network for --protocol or for the protocol of --bids."""
-    if not bids and not given["protocol"]:
+@options.network("resnet", default=Recipe.network)
+@options.training
+def train(out: Path, model: str, signal_model: str | None, device: str, overwrite: bool, **given: Any) -> None:
+    """Train a network for --protocol or for the protocol of --bids. An interrupted run resumes."""
+    if not given["bids"] and not given["protocol"]:
         raise click.UsageError("Give --protocol or --bids.")
-    from verdictmri.workflows.train import dataset_protocol, train_to_file
+    recipe = _recipe(model, given)
+    from verdictmri.workflows.train import train_to_file
 
-    protocol = (
-        dataset_protocol(options.take_inputs(bids, given), signal_model)
-        if bids
-        else verdictmri.Protocol.read(given["protocol"])
+    train_to_file(out, _protocol(signal_model, given), signal_model, recipe, device, overwrite)
+
+
+@main.command()
+@click.argument("out", type=options.OUTPUT_FOLDER)
+@options.network("all, one after another; repeat the option to choose some", multiple=True)
+@click.option(
+    "--fitter",
+    type=click.Choice(list(CLASSICAL_FITTERS)),
+    multiple=True,
+    default=["nlls", "nllsgaussian"],
+    show_default=True,
+    help="A classical fitter to put beside the networks; repeatable.",
+)
+@click.option("--paper-data", is_flag=True, help="The paper's prior, inputs and targets. Implied by --recipe paper.")
+@click.option("--snr", type=click.FloatRange(1, 1e6), default=40, show_default=True, help="Of the test set.")
+@click.option("--test-voxels", type=click.IntRange(100, 100_000), default=10_000, show_default=True, help="Its size.")
+@options.training
+def benchmark(
+    out: Path, model: tuple[str, ...], fitter: tuple[str, ...], signal_model: str | None, **given: Any
+) -> None:
+    """Compare networks and classical fitters on simulations of --protocol (default: brain153) or --bids."""
+    recipes = [_recipe(network, given) for network in dict.fromkeys(model or ARCHITECTURES)]
+    from verdictmri.workflows.benchmark import PAGE, Benchmark, run_benchmark
+
+    if not given["bids"]:
+        given["protocol"] = given["protocol"] or "brain153"
+    source, paper_data = (
+        Path(given["bids"] or given["protocol"]).resolve().name,
+        given["paper_data"] or recipes[0].is_paper,
     )
-    train_to_file(out, protocol, signal_model, Recipe(model, seed, steps), device, overwrite)
+    settings = Benchmark(
+        recipes, list(dict.fromkeys(fitter)), signal_model, paper_data, given["snr"], given["test_voxels"]
+    )
+    comparison = run_benchmark(
+        out, _protocol(signal_model, given), source, settings, given["device"], given["overwrite"]
+    )
+    for row in comparison.tables["ranking"]:
+        click.echo("{position:>2}  mean R² {r2:6.3f} ({r2_low:.3f} to {r2_high:.3f})  {model}".format(**row))
+    click.echo(f"Open {out / PAGE} in a browser.")
+
+
+def _recipe(network: str, given: dict[str, Any]) -> Recipe:
+    return Recipe(network, given["seed"], given["recipe"], given["samples"], given["steps"], given["epochs"])
+
+
+def _protocol(signal_model: str | None, given: dict[str, Any]) -> "verdictmri.Protocol":
+    if not given["bids"]:
+        return verdictmri.Protocol.read(given["protocol"])
+    from verdictmri.workflows.train import dataset_protocol
+
+    return dataset_protocol(options.take_inputs(given["bids"], given), signal_model)
 
 
 @main.command(context_settings={"show_default": True})

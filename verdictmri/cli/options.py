@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from verdictmri.networks.recipe import ARCHITECTURES
+from verdictmri.networks.recipe import ARCHITECTURES, LIMITS, RECIPES, Recipe
 from verdictmri.physics.models import SIGNAL_MODELS, VERDICT_MODELS
 
 if TYPE_CHECKING:
@@ -56,10 +56,27 @@ def signal_model(verdict_only: bool = False) -> Decorator:
     )
 
 
-network = click.option(
-    "--model", type=click.Choice(list(ARCHITECTURES)), default="resnet", show_default=True, help="The network."
+def _network_name(value: str) -> str:
+    return Recipe(value).network  # click turns its InputError, a ValueError, into a usage error
+
+
+def network(otherwise: str, **options: Any) -> Decorator:
+    return click.option(
+        "--model",
+        type=_network_name,
+        metavar="NAME[:KEY=VALUE,...]",
+        help=f"The network: {', '.join(ARCHITECTURES)}, with any settings as in rnn:cell=gru. Default: {otherwise}.",
+        **options,
+    )
+
+
+def _count(name: str, meaning: str) -> Decorator:
+    return click.option(f"--{name}", type=click.IntRange(*LIMITS[name]), help=f"{meaning} Default: the recipe's.")
+
+
+seed = click.option(
+    "--seed", type=click.IntRange(*LIMITS["seed"]), default=0, show_default=True, help="The random seed."
 )
-seed = click.option("--seed", type=click.IntRange(0, 2**32 - 1), default=0, show_default=True, help="The random seed.")
 device = click.option("--device", default="auto", show_default=True, help="auto, cpu, cuda or cuda:N.")
 overwrite = click.option("--overwrite", is_flag=True, help="Replace existing results.")
 selection = together(
@@ -100,6 +117,24 @@ preparation = together(
     ),
     click.option("--no-motion-correction", is_flag=True, help="Do not register the series to one another."),
     click.option("--nprocs", type=click.IntRange(min=1), help="Cores to use. Default: all that are allotted."),
+)
+training = together(
+    click.option("--bids", type=DATASET, help="Take the protocol from this dataset."),
+    selection,
+    signal_model(verdict_only=True),
+    click.option(
+        "--recipe",
+        type=click.Choice(RECIPES),
+        default=RECIPES[0],
+        show_default=True,
+        help="How to train: ours, or the benchmark paper's, which takes hours at full size.",
+    ),
+    _count("samples", "Simulated voxels, of which a fifth are held out."),
+    _count("epochs", "Passes over them."),
+    _count("steps", "Training steps, instead of --epochs."),
+    device,
+    seed,
+    overwrite,
 )
 fitting = together(
     click.argument("bids", type=DATASET),

@@ -1,6 +1,7 @@
 """What every fitter is, and the loop that feeds it voxels."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from verdictmri.physics.equation import SignalEquation, Values, derived_maps
 from verdictmri.physics.models import SignalModel
-from verdictmri.physics.noise import has_dropouts, reduced_misfit
+from verdictmri.physics.noise import has_dropouts, highest_explained_misfit, reduced_misfit
 from verdictmri.physics.normalisation import Normaliser, Voxels
 from verdictmri.physics.protocol import Protocol
 from verdictmri.runtime import chunks, in_threads, progress, single_threaded
@@ -34,11 +35,11 @@ class Fitter(ABC):
     def chunk_size(self) -> int:
         return max(1, self.chunk_elements[self.like.device.type] // max(len(self.protocol), 64))
 
-    def fit(self, table: VoxelTable, voxels: np.ndarray, sigma: np.ndarray, nprocs: int) -> dict[str, np.ndarray]:
-        """Maps over the rows `voxels` of the table, NaN where a fit gave no finite result."""
-        maps = {
-            name: np.empty((len(voxels), 3) if name == "axis" else len(voxels), np.float32) for name in self.model.maps
-        }
+    def fit(
+        self, table: VoxelTable, voxels: np.ndarray, sigma: np.ndarray, names: Sequence[str], nprocs: int
+    ) -> dict[str, np.ndarray]:
+        """These maps over the rows `voxels` of the table, NaN where a fit gave no finite result."""
+        maps = {name: np.empty((len(voxels), 3) if name == "axis" else len(voxels), np.float32) for name in names}
         noise = self.like.new_tensor(sigma)
 
         @torch.inference_mode()
@@ -76,4 +77,5 @@ class VerdictFitter(Fitter):
         predicted = self.equation(values)
         usable &= ~has_dropouts(voxels.signal, predicted, voxels.noise)
         chi2 = reduced_misfit(voxels.signal, predicted, voxels.noise, self.model.unknowns)
-        return derived_maps(values) | {"chi2": torch.where(usable, chi2, torch.nan)}
+        unexplained = chi2 > highest_explained_misfit(voxels.noise, self.model.unknowns)
+        return derived_maps(values) | {"chi2": torch.where(usable, chi2, torch.nan), "unexplained": unexplained}

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 
-from verdictmri.errors import blaming
+from verdictmri.errors import InputError, blaming
 from verdictmri.fitting.adc import LogLinearFitter
 from verdictmri.fitting.base import Fitter
 from verdictmri.fitting.neural import NetworkFitter
@@ -25,9 +25,17 @@ def choose_weights(
         return None
     if not options.weights:
         return find_or_train(model, protocol, options.recipe, choose_device(options.device), study)
-    weights = Weights.read(options.weights)
+    weights = given_weights(options.weights, options)
     with blaming(options.weights):
         weights.network.require_match(model, protocol)
+    return weights
+
+
+def given_weights(path: Path, options: FitOptions) -> Weights:
+    weights = Weights.read(path)
+    recipe = weights.network.recipe
+    if options.model not in (None, recipe.architecture, recipe.network):
+        raise InputError(f"{path}: holds a {recipe.network}, but the model chosen is {options.model}. Leave that out.")
     return weights
 
 

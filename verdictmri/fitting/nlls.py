@@ -1,6 +1,6 @@
 """Non-linear least squares: the batched solver, and scipy's as the reference."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -50,16 +50,18 @@ class ScipyLeastSquares(LeastSquares):
     def chunk_size(self) -> int:
         return 32
 
-    def fit(self, table: VoxelTable, voxels: np.ndarray, sigma: np.ndarray, nprocs: int) -> dict[str, np.ndarray]:
+    def fit(
+        self, table: VoxelTable, voxels: np.ndarray, sigma: np.ndarray, names: Sequence[str], nprocs: int
+    ) -> dict[str, np.ndarray]:
         if nprocs == 1 or len(voxels) <= self.chunk_size():
-            return super().fit(table, voxels, sigma, 1)
+            return super().fit(table, voxels, sigma, names, 1)
         # Unlike the standard library's pools, loky does not need a `__main__` guard in the user's script.
         from loky import ProcessPoolExecutor
 
         with ProcessPoolExecutor(nprocs, env={"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}) as pool:
             self._run = lambda *call: pool.submit(*call).result()
             try:
-                return super().fit(table, voxels, sigma, nprocs)
+                return super().fit(table, voxels, sigma, names, nprocs)
             finally:
                 del self._run
 

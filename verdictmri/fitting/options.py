@@ -6,19 +6,25 @@ from pathlib import Path
 from typing import Any
 
 from verdictmri.errors import InputError
-from verdictmri.networks.recipe import ARCHITECTURES, Recipe
-from verdictmri.physics.models import SIGNAL_MODELS
+from verdictmri.networks.recipe import Recipe
+from verdictmri.physics.models import SIGNAL_MODELS, SignalModel
 
 METHODS = ("dl", "nlls")
 SOLVERS = ("batched", "scipy")
 NOISE_MODELS = ("rician", "gaussian")
+# The rows that `benchmark` can put beside the networks.
+CLASSICAL_FITTERS: dict[str, dict[str, Any]] = {
+    "nlls": {"method": "nlls"},
+    "nllsgaussian": {"method": "nlls", "noise_model": "gaussian"},
+    "nllsscipy": {"method": "nlls", "solver": "scipy"},
+}
 
 
 @dataclass(frozen=True)
 class FitOptions:
     method: str
     signal_model: str | None = None
-    model: str = "resnet"
+    model: str | None = None  # by default that in `weights`, else the ResNet
     weights: Path | None = None
     solver: str = "batched"
     noise_model: str = "rician"
@@ -28,10 +34,11 @@ class FitOptions:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        choices = {"method": METHODS, "model": ARCHITECTURES, "solver": SOLVERS, "noise_model": NOISE_MODELS}
+        choices = {"method": METHODS, "solver": SOLVERS, "noise_model": NOISE_MODELS}
         for name, allowed in (choices | ({"signal_model": SIGNAL_MODELS} if self.signal_model else {})).items():
             if getattr(self, name) not in allowed:
                 raise InputError(f"There is no {name} '{getattr(self, name)}'. Choose from: {', '.join(allowed)}.")
+        _ = self.recipe  # which checks the network's name
         if not all(isfinite(sigma) and sigma >= 0 for sigma in self.sigma):
             raise InputError(f"sigma is {self.sigma}. Give the noise's standard deviation, in the units of the image.")
         if self.nprocs is not None and self.nprocs < 1:
@@ -45,17 +52,20 @@ class FitOptions:
 
     @property
     def recipe(self) -> Recipe:
-        return Recipe(self.model, self.seed)
+        return Recipe(self.model or Recipe.network, self.seed)
 
     @property
     def label(self) -> str:
         """The `desc` of the maps' file names."""
-        return self.model.replace("-", "") if self.method == "dl" else "nlls" + "scipy" * (self.solver == "scipy")
+        return self.recipe.architecture if self.method == "dl" else "nlls" + "scipy" * (self.solver == "scipy")
+
+    def maps(self, model: SignalModel) -> tuple[str, ...]:
+        return model.maps + model.deviations * (self.method == "dl")
 
     def describe(self) -> dict[str, Any]:
         """The options that shape the result, for sidecars."""
         if self.method == "dl":
-            return {"Method": "dl", "Network": self.model} | ({} if self.weights else {"Seed": self.seed})
+            return {"Method": "dl", "Network": self.recipe.network} | ({} if self.weights else {"Seed": self.seed})
         if self.signal_model == "adc":
             return {"Method": "nlls", "Solver": "log-linear"}
         return {"Method": "nlls", "Solver": self.solver, "NoiseModel": self.noise_model}

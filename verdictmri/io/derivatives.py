@@ -14,7 +14,7 @@ from verdictmri.atomic import staging, write_bytes
 from verdictmri.errors import InputError
 from verdictmri.io.nifti import Grid, write_image
 from verdictmri.io.text import json_bytes, read_json
-from verdictmri.physics.models import QUANTITIES, SignalModel
+from verdictmri.physics.models import SignalModel, quantity
 
 BIDS_VERSION = "1.11.0"
 DESCRIPTION = "dataset_description.json"
@@ -58,6 +58,7 @@ class ResultSet:
     entities: dict[str, str]
     model: SignalModel
     desc: str
+    maps: tuple[str, ...] = ()
 
     @property
     def folder(self) -> Path:
@@ -75,7 +76,7 @@ class ResultSet:
     @property
     def _pairs(self) -> list[tuple[Path, Path]]:
         """Each image and its sidecar; the mask is last."""
-        stems = [*(self.stem("dwimap", name) for name in self.model.maps), self.stem("mask")]
+        stems = [*(self.stem("dwimap", name) for name in self.maps), self.stem("mask")]
         return [(self.folder / f"{stem}.nii.gz", self.folder / f"{stem}.json") for stem in stems]
 
     @contextmanager
@@ -108,7 +109,7 @@ class ResultSet:
         motion: str = "",
     ) -> None:
         """Write everything to `scratch`, and only then swap it for what was there. Call it under the lock."""
-        contents = [(maps[name], QUANTITIES[name].describe()) for name in self.model.maps]
+        contents = [(maps[name], quantity(name).describe()) for name in self.maps]
         contents.append((mask.astype(np.uint8), {"Description": "Voxels given to the fit", "Type": "ROI"}))
         for (image, sidecar), (data, own) in zip(self._pairs, contents, strict=True):
             write_image(scratch / image.name, data, grid)

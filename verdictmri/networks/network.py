@@ -1,63 +1,59 @@
-"""A network with all that is needed to use it: its scaling, its signal model and its protocol."""
-
-from importlib import import_module
+"""A network with all that is needed to use it: its signal model, its protocol, and how sure it is."""
 
 import torch
 from torch import Tensor, nn
 
 from verdictmri.errors import InputError, listing
+from verdictmri.networks.architectures.base import perceptron
 from verdictmri.networks.identity import ProtocolIdentity
-from verdictmri.networks.recipe import ARCHITECTURES, Recipe
+from verdictmri.networks.recipe import Recipe
+from verdictmri.networks.regressor import Regressor
 from verdictmri.physics.equation import Values
 from verdictmri.physics.models import SignalModel
 from verdictmri.physics.protocol import Protocol
+from verdictmri.simulation.paper_targets import PaperTargets
 
-_MAX_COMPONENTS = 64
+_SPREAD_WIDTH = 32
 
 
 class Network(nn.Module):
-    """Features in, the model's scalars out."""
+    """Features in; the model's scalars and their standard deviations out.
 
-    feature_mean: Tensor
-    whitening: Tensor
-    target_mean: Tensor
-    target_scale: Tensor
+    The deviations come from `spread`, a small network of its own that is trained afterwards on the regressor's
+    errors. So it serves any architecture, and costs the estimates nothing.
+    """
 
-    def __init__(
-        self, model: SignalModel, identity: ProtocolIdentity, recipe: Recipe, features: int, **sizes: int
-    ) -> None:
+    spread_scale: Tensor
+
+    def __init__(self, model: SignalModel, identity: ProtocolIdentity, recipe: Recipe, regressor: Regressor) -> None:
         super().__init__()
-        self.model, self.identity, self.recipe = model, identity, recipe
-        components = min(features, _MAX_COMPONENTS)
-        module = import_module(f"verdictmri.networks.{recipe.architecture}")
-        self.body = getattr(module, ARCHITECTURES[recipe.architecture])(components, len(model.scalars), **sizes)
-        self.register_buffer("feature_mean", torch.zeros(features))
-        self.register_buffer("whitening", torch.zeros(features, components))
-        self.register_buffer("target_mean", torch.zeros(len(model.scalars)))
-        self.register_buffer("target_scale", torch.ones(len(model.scalars)))
-
-    def calibrate(self, features: Tensor, targets: Tensor) -> None:
-        """Choose the scaling from training data. Shells are so alike that training is slow without whitening."""
-        variances, directions = torch.linalg.eigh(torch.cov(features.double().T))
-        # The added variance keeps directions that hardly vary in training from being blown up in real data.
-        whitening = directions / (variances + 0.05**2).sqrt()
-        self.feature_mean.copy_(features.mean(0))
-        self.whitening.copy_(whitening[:, -self.whitening.shape[1] :])
-        self.target_mean.copy_(targets.mean(0))
-        self.target_scale.copy_(targets.std(0))
-
-    def whiten(self, features: Tensor) -> Tensor:
-        return (features - self.feature_mean) @ self.whitening
+        self.model, self.identity, self.recipe, self.regressor = model, identity, recipe, regressor
+        seen = regressor.whitening.shape[1] + len(regressor.target_mean)
+        self.spread = perceptron([seen, _SPREAD_WIDTH, _SPREAD_WIDTH, len(model.scalars)], "relu")
+        self.register_buffer("spread_scale", torch.ones(len(model.scalars)))
 
     def forward(self, features: Tensor) -> Values:
-        """The estimates, brought within the model's bounds."""
-        outputs = torch.addcmul(self.target_mean, self.body(self.whiten(features)), self.target_scale).T.contiguous()
-        fractions = outputs[: len(self.model.fractions)].clamp_min(0)
+        values, evidence = self.estimate(self.regressor.whiten(features))
+        deviations = (self.log_spread(evidence).exp_() * self.spread_scale).T
+        return values | dict(zip(self.model.deviations, deviations, strict=True))
+
+    def estimate(self, inputs: Tensor) -> tuple[Values, Tensor]:
+        """From whitened inputs: the scalars, within the model's bounds, and what `spread` is shown."""
+        standardised = self.regressor.standardised(inputs)
+        outputs, evidence = self.regressor.unscale(standardised), torch.cat([inputs, standardised], dim=1)
+        if self.recipe.is_paper:
+            return PaperTargets(self.model, with_angles=False).values(outputs), evidence
+        outputs = outputs.T.contiguous()
+        fractions = outputs[: len(self.model.fractions)].clamp_min(1e-9)
         values = dict(zip(self.model.fractions, fractions / fractions.sum(0), strict=True))
         for p, output in zip(self.model.parameters, outputs[len(fractions) :], strict=True):
             unit = values[p.share_of] if p.share_of else 1.0
             values[p.name] = (output / unit).clamp(p.low, p.high) * unit
-        return values
+        return values, evidence
+
+    def log_spread(self, evidence: Tensor) -> Tensor:
+        """ln(SD / `spread_scale`). The limits keep it sensible far from any training signal."""
+        return self.spread(evidence).clamp(-7, 3)
 
     def mismatches(self, model: SignalModel, protocol: Protocol) -> list[str]:
         if model.name != self.model.name:

@@ -4,20 +4,54 @@ from dataclasses import dataclass
 
 from verdictmri.errors import InputError
 
-# The module in this package, and the class in it. Named rather than imported, so that help does not wait for torch.
-ARCHITECTURES = {"resnet": "ResNet"}
-DEFAULT_STEPS = 12_000
-MAX_STEPS = 200_000
+# The module in `architectures`, and the class in it. Named rather than imported, so that help does not wait for torch.
+ARCHITECTURES = {
+    "resnet": "ResNet",
+    "mlp": "MLP",
+    "cnn": "CNN",
+    "rnn": "RNN",
+    "transformer": "Transformer",
+    "vae": "VAE",
+    "moe": "MixtureOfExperts",
+    "tabnet": "TabNet",
+}
+RECIPES = ("default", "paper")
+LIMITS = {"steps": (1, 200_000), "samples": (100, 10_000_000), "epochs": (1, 10_000), "seed": (0, 2**32 - 1)}
 
 
 @dataclass(frozen=True)
 class Recipe:
-    architecture: str = "resnet"
+    """None stands for the recipe's own number."""
+
+    network: str = "resnet"  # an architecture, with any settings as in "rnn:cell=gru,layers=1"
     seed: int = 0
-    steps: int = DEFAULT_STEPS
+    name: str = "default"
+    samples: int | None = None
+    steps: int | None = None
+    epochs: int | None = None
 
     def __post_init__(self) -> None:
         if self.architecture not in ARCHITECTURES:
             raise InputError(f"There is no network '{self.architecture}'. Choose from: {', '.join(ARCHITECTURES)}.")
-        if not (1 <= self.steps <= MAX_STEPS and 0 <= self.seed < 2**32):
-            raise InputError(f"Steps must be 1 to {MAX_STEPS} and the seed 0 to {2**32 - 1}, unlike {self}.")
+        if not all(self.settings.values()):
+            raise InputError(f"Write the settings of '{self.network}' as NAME=VALUE, as in rnn:cell=gru,layers=1.")
+        if self.name not in RECIPES:
+            raise InputError(f"There is no recipe '{self.name}'. Choose from: {', '.join(RECIPES)}.")
+        for name, (low, high) in LIMITS.items():
+            if (value := getattr(self, name)) is not None and not low <= value <= high:
+                raise InputError(f"{name} is {value}. Give {low:,} to {high:,}.")
+        if self.steps and (self.epochs or self.is_paper):
+            raise InputError("Give the length of training as epochs or, for the default recipe only, as steps.")
+
+    @property
+    def is_paper(self) -> bool:
+        return self.name == "paper"
+
+    @property
+    def architecture(self) -> str:
+        return self.network.partition(":")[0]
+
+    @property
+    def settings(self) -> dict[str, str]:
+        pairs = (item.partition("=") for item in self.network.partition(":")[2].split(",") if item)
+        return {name.strip(): value.strip() for name, _, value in pairs}

@@ -10,7 +10,7 @@ from platformdirs import user_cache_path
 from verdictmri.atomic import staging
 from verdictmri.errors import InputError
 from verdictmri.networks.recipe import Recipe
-from verdictmri.networks.training import train
+from verdictmri.networks.training import Progress, train
 from verdictmri.networks.weights import Weights
 from verdictmri.physics.models import SignalModel
 from verdictmri.physics.protocol import Protocol
@@ -28,13 +28,13 @@ def find_or_train(
     home = next(filter(_is_writable, reversed(folders)), None)
     if home is None:
         log.warning("%s is not writable, so the network is not kept. Set VERDICTMRI_CACHE to keep it.", cache)
-        return Weights.of(train(model, protocol, recipe, device))
+        return Weights.of(train(model, protocol, recipe, device)[0])
     with staging(home, f"{recipe.architecture}_{model.name}") as scratch:
         # Another job may have trained it while this one waited for the lock.
         if found := _find(folders, model, protocol, recipe):
             return found
         log.info("No network is cached for this protocol: training one, to keep in %s", home)
-        weights = Weights.of(train(model, protocol, recipe, device))
+        weights = Weights.of(train(model, protocol, recipe, device, Progress(home))[0])
         (scratch / weights.file_name).write_bytes(weights.content)
         (scratch / weights.file_name).replace(home / weights.file_name)
     return weights

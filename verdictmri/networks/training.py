@@ -1,76 +1,165 @@
-"""Supervised training on simulated signals. The number of steps is fixed, so a seed decides the weights."""
+"""Supervised training on simulated signals."""
 
 from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from verdictmri.errors import InputError
+from verdictmri.networks.architectures.base import body_class
+from verdictmri.networks.checkpoints import Checkpoint, Round
 from verdictmri.networks.features import Features
 from verdictmri.networks.identity import ProtocolIdentity
+from verdictmri.networks.loop import optimise, seeded
 from verdictmri.networks.network import Network
+from verdictmri.networks.plans import HELD_OUT_SHARE, network_settings, plan_for, quick_plan, sample_count
 from verdictmri.networks.recipe import Recipe
+from verdictmri.networks.regressor import Regressor
+from verdictmri.physics.equation import Values
 from verdictmri.physics.models import SignalModel
 from verdictmri.physics.protocol import Protocol
-from verdictmri.runtime import progress, single_threaded
-from verdictmri.simulation.training_signals import simulate_voxels
+from verdictmri.runtime import chunks, single_threaded
+from verdictmri.simulation.paper_targets import PaperTargets
+from verdictmri.simulation.priors import sample_parameters
+from verdictmri.simulation.training_signals import paper_signals, simulate_voxels
 
-_BATCH = 384
-_LEARNING_RATE = 6e-3
-_WEIGHT_DECAY = 0.02
-_WARM_UP_SHARE = 0.03
-_SAMPLES_PER_STEP = 80
-_VOLUMES_PER_STEP = 27_000  # limits the time spent simulating a very long protocol
 _SAMPLES_PER_POSE = 2048
 _TURN_RADIANS = 0.06  # the largest standard deviation, per axis, of the turn given to each direction
 # Real tissue is not exactly the model, and a network that never saw such signals answers wildly to them. So a fifth of
 # each batch is disturbed, by up to these standard deviations: in units of S0, and in units of each input's own spread.
-_DISTURBED = _BATCH // 5
-_DISTURBANCE_IN_S0, _DISTURBANCE_IN_SPREAD = 0.1, 0.35
+_DISTURBED_SHARE, _DISTURBANCE_IN_S0, _DISTURBANCE_IN_SPREAD = 0.2, 0.1, 0.35
+_SPREAD_STEPS = 3000
+_MAX_VALUES = 2**30  # samples × features
 
 
-def train(model: SignalModel, protocol: Protocol, recipe: Recipe, device: torch.device) -> Network:
-    """Train for the protocol and return the network on the CPU."""
+class Progress(NamedTuple):
+    """Where training keeps its checkpoint, and logs its learning curve."""
+
+    folder: Path
+    curve: Path | None = None
+    keep: bool = False  # the checkpoint, once training is done
+
+
+def train(
+    model: SignalModel, protocol: Protocol, recipe: Recipe, device: torch.device, progress: Progress | None = None
+) -> tuple[Network, list[Round]]:
+    """A network for the protocol, on the CPU, and its learning curve."""
     identity = ProtocolIdentity.of(protocol, model)
-    generator = torch.Generator(device).manual_seed(recipe.seed)
-    samples = recipe.steps * min(_SAMPLES_PER_STEP, _VOLUMES_PER_STEP // len(identity.protocol(False)))
-    # One thread: the network is too small to gain from more, and the weights then do not depend on --nprocs.
-    with single_threaded(), progress(f"Training {recipe.architecture} for {model.name}", recipe.steps) as advance:
-        features, targets = training_set(model, identity, samples, generator)
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(recipe.seed)
-            network = Network(model, identity, recipe, features.shape[1]).to(device)
-        network.calibrate(features[:100_000], targets)
-        inputs, targets = network.whiten(features), (targets - network.target_mean) / network.target_scale
-        optimiser = torch.optim.AdamW(network.parameters(), betas=(0.9, 0.99), weight_decay=_WEIGHT_DECAY, fused=True)
-        largest = _DISTURBANCE_IN_S0 * network.whitening.norm(dim=0) + _DISTURBANCE_IN_SPREAD
-        disturbance = torch.linspace(0, 1, _DISTURBED, device=device)[:, None] * largest
-        for step in range(recipe.steps):
-            done = (step + 0.5) / recipe.steps
-            optimiser.param_groups[0]["lr"] = _LEARNING_RATE * min(done / _WARM_UP_SHARE, 1 - done)
-            batch = torch.randint(len(inputs), (_BATCH,), generator=generator, device=device)
-            seen = inputs.index_select(0, batch)
-            seen[:_DISTURBED].addcmul_(torch.randn(disturbance.shape, generator=generator, device=device), disturbance)
-            optimiser.zero_grad()
-            torch.nn.functional.mse_loss(network.body(seen), targets[batch]).backward()
-            optimiser.step()
-            advance(1)
-    return network.cpu().eval().requires_grad_(False)
+    network_settings(recipe)  # refused before anything is simulated
+    samples = _checked_count(recipe, len(identity.protocol(False)), 6 * len(identity.shells))
+    checkpoint = progress and Checkpoint.of(progress.folder, [model, identity, recipe, device.type], progress.curve)
+    # One thread: the weights then do not depend on --nprocs, and most networks are too small to gain from more.
+    with single_threaded(), seeded(device, recipe.seed):
+        generator = torch.Generator(device).manual_seed(recipe.seed)
+        features, values = training_set(model, identity, samples, generator, paper_prior=recipe.is_paper)
+        truth = torch.stack([values[name] for name in model.scalars], dim=1)
+        targets = PaperTargets(model, with_angles=False).targets(values) if recipe.is_paper else truth
+        regressor, curve = _fit_regressor(features, targets, recipe, checkpoint, disturbed=not recipe.is_paper)
+        network = Network(model, identity, recipe, regressor).to(device)
+        held_out = int(HELD_OUT_SHARE * samples)
+        _fit_spread(network, regressor.whiten(features[:held_out]), truth[:held_out])
+    if checkpoint and progress and not progress.keep:
+        checkpoint.path.unlink(missing_ok=True)
+    return network.cpu().eval().requires_grad_(False), curve
+
+
+def train_on_paper_data(
+    model: SignalModel, protocol: Protocol, recipe: Recipe, device: torch.device, snr: float, progress: Progress
+) -> tuple[Regressor, list[Round]]:
+    """From every volume to the paper's targets. Only for comparisons: it knows one pose and half of all axes."""
+    network_settings(recipe)
+    samples, targets = _checked_count(recipe, len(protocol), len(protocol)), PaperTargets(model)
+    checkpoint = Checkpoint.of(progress.folder, [model, protocol.digest, snr, recipe, device.type], progress.curve)
+    with single_threaded(), seeded(device, recipe.seed):
+        generator = torch.Generator(device).manual_seed(recipe.seed)
+        truth = targets.sample(samples, generator)
+        signals = truth.new_empty(samples, len(protocol))
+        for chunk in chunks(samples, 4 * _SAMPLES_PER_POSE):
+            signals[chunk] = paper_signals(model, protocol, targets.values(truth[chunk]), snr, generator)
+        return _fit_regressor(signals, truth, recipe, checkpoint, disturbed=False)
 
 
 def training_set(
-    model: SignalModel, identity: ProtocolIdentity, samples: int, generator: torch.Generator
-) -> tuple[Tensor, Tensor]:
-    """Features and true scalars of at least `samples` voxels, over the variants of a protocol that share a network."""
+    model: SignalModel, identity: ProtocolIdentity, samples: int, generator: torch.Generator, paper_prior: bool = False
+) -> tuple[Tensor, Values]:
+    """Features and true parameters of simulated voxels, over the variants of a protocol that share a network."""
     layouts = [identity.protocol(series_per_shell) for series_per_shell in (False, True)]
     random = np.random.default_rng(generator.initial_seed())
-    features, targets = [], []
-    for pose in range(-(-samples // _SAMPLES_PER_POSE)):
+    values = sample_parameters(model, samples, generator)
+    if paper_prior:
+        scalars = PaperTargets(model, with_angles=False)
+        values |= scalars.values(scalars.sample(samples, generator))
+    features = []
+    for pose, chunk in enumerate(chunks(samples, min(_SAMPLES_PER_POSE, samples // 10))):
         protocol = layouts[pose % 2]
         if model.has_axis:
             turned = protocol.bvecs + random.normal(0, random.uniform(0, _TURN_RADIANS), protocol.bvecs.shape)
             protocol = replace(protocol, bvecs=turned / np.linalg.norm(turned, axis=1, keepdims=True))
-        values, voxels, weighted = simulate_voxels(model, protocol, _SAMPLES_PER_POSE, generator)
+        voxels, weighted = simulate_voxels(model, protocol, {k: v[chunk] for k, v in values.items()}, generator)
         features.append(Features(model, weighted, voxels.signal)(voxels)[0])
-        targets.append(torch.stack([values[name] for name in model.scalars], dim=1))
-    return torch.cat(features), torch.cat(targets)
+    return torch.cat(features), values
+
+
+def _checked_count(recipe: Recipe, volumes: int, features: int) -> int:
+    if (samples := sample_count(recipe, volumes)) * features > _MAX_VALUES:
+        raise InputError(
+            f"{samples:,} samples are too many for this protocol. Give at most {_MAX_VALUES // features:,}."
+        )
+    return samples
+
+
+def _fit_regressor(
+    features: Tensor, targets: Tensor, recipe: Recipe, checkpoint: Checkpoint | None, disturbed: bool
+) -> tuple[Regressor, list[Round]]:
+    """The first of the samples are held out."""
+    held_out, (samples, width) = int(HELD_OUT_SHARE * len(features)), features.shape
+    plan = plan_for(recipe, samples - held_out)
+    kept = width if recipe.is_paper else min(width, body_class(recipe.architecture).tuning.components)
+    regressor = Regressor(recipe.architecture, network_settings(recipe), width, kept, targets.shape[1])
+    regressor.to(features.device).calibrate(features[held_out:][:100_000], targets[held_out:], not recipe.is_paper)
+    inputs, targets = regressor.whiten(features), (targets - regressor.target_mean) / regressor.target_scale
+    sizes = _disturbance_sizes(regressor, plan.batch * disturbed)
+    validated = slice(min(held_out, plan.validated or held_out))
+
+    def batch_loss(batch: Tensor) -> Tensor:
+        batch = batch + held_out
+        return regressor.body.loss(_disturb(inputs.index_select(0, batch), sizes), targets[batch])
+
+    def validation_loss() -> Tensor:
+        return (regressor.standardised(inputs[validated]) - targets[validated]).square().mean()
+
+    title = f"Training {recipe.network}"
+    curve = optimise(regressor, batch_loss, validation_loss, samples - held_out, plan, recipe.seed, title, checkpoint)
+    return regressor, curve
+
+
+def _fit_spread(network: Network, inputs: Tensor, truth: Tensor) -> None:
+    """Maximise the Gaussian likelihood of the errors on held-out samples. Its optimum makes error / SD have RMS 1."""
+    # The last quarter stays undisturbed and unseen, to set the overall scale.
+    seen = 3 * len(inputs) // 4
+    values, evidence = network.estimate(_disturb(inputs, _disturbance_sizes(network.regressor, seen)))
+    errors = torch.stack([values[name] for name in network.model.scalars], dim=1) - truth
+    network.spread_scale.copy_(errors.square().mean(0).sqrt())
+    squares = (errors / network.spread_scale).square()
+
+    def loss(rows: Tensor | slice) -> Tensor:
+        log_spread = network.log_spread(evidence[rows])
+        return (log_spread + squares[rows] * (-2 * log_spread).exp() / 2).mean()
+
+    plan = quick_plan(min(_SPREAD_STEPS, seen // 10), batch=512, peak=1e-2)
+    optimise(network.spread, loss, lambda: loss(slice(seen, seen + 4000)), seen, plan, network.recipe.seed, "Its SD")
+    network.spread_scale.mul_((squares[seen:] * (-2 * network.log_spread(evidence[seen:])).exp()).mean(0).sqrt())
+
+
+def _disturbance_sizes(regressor: Regressor, count: int) -> Tensor:
+    largest = _DISTURBANCE_IN_S0 * regressor.whitening.norm(dim=0) + _DISTURBANCE_IN_SPREAD
+    return torch.linspace(0, 1, int(_DISTURBED_SHARE * count), device=largest.device)[:, None] * largest
+
+
+def _disturb(inputs: Tensor, sizes: Tensor) -> Tensor:
+    """The first rows, in place."""
+    inputs[: len(sizes)].addcmul_(torch.randn_like(sizes), sizes)
+    return inputs

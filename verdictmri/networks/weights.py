@@ -10,15 +10,16 @@ import safetensors.torch
 import torch
 
 from verdictmri.errors import InputError
+from verdictmri.networks.architectures.base import complete_settings
 from verdictmri.networks.identity import ProtocolIdentity
 from verdictmri.networks.network import Network
 from verdictmri.networks.recipe import Recipe
+from verdictmri.networks.regressor import Regressor
 from verdictmri.physics.models import SIGNAL_MODELS
 
 FORMAT_VERSION = 1
 MAX_BYTES = 256 << 20
 _KEY = "verdictmri"  # one key, because safetensors writes several in no fixed order
-_MAX_SIZE = 4096
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Weights:
             "FormatVersion": FORMAT_VERSION,
             "SignalModel": network.model.describe(),
             "Recipe": asdict(network.recipe),
-            "Sizes": network.body.sizes,
+            "Settings": network.regressor.settings,
             "Protocol": network.identity.to_json(),
         }
         return cls(network, safetensors.torch.save(network.state_dict(), {_KEY: json.dumps(description)}))
@@ -70,10 +71,13 @@ def _network(description: dict[str, Any], tensors: dict[str, torch.Tensor]) -> N
     model = SIGNAL_MODELS[description["SignalModel"]["Name"]]
     if description["SignalModel"] != model.describe():
         raise ValueError(f"it was trained with other constants or bounds than those of {model.name}")
-    if max(description["Sizes"].values()) > _MAX_SIZE or not all(t.isfinite().all() for t in tensors.values()):
+    if not all(t.isfinite().all() for t in tensors.values()):
         raise ValueError("it is damaged")
     identity, recipe = ProtocolIdentity.from_json(description["Protocol"]), Recipe(**description["Recipe"])
+    settings = complete_settings(recipe.architecture, description["Settings"])
+    features, inputs = tensors["regressor.whitening"].shape
     with torch.device("meta"):
-        network = Network(model, identity, recipe, len(tensors["feature_mean"]), **description["Sizes"])
+        regressor = Regressor(recipe.architecture, settings, features, inputs, len(tensors["regressor.target_mean"]))
+        network = Network(model, identity, recipe, regressor)
     network.load_state_dict(tensors, assign=True)
     return network.float().eval().requires_grad_(False)

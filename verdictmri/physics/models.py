@@ -38,9 +38,17 @@ QUANTITIES = {
     "phi": Quantity("Angle between the axis and superior", "rad", (0, pi / 2)),
     "cellularity": Quantity("Intracellular fraction over the cube of the cell radius", "1/µm³", (0, 0.005)),
     "chi2": Quantity("Reduced misfit: near 1 where the model explains the signal to within noise", "1", (0, 5)),
+    "unexplained": Quantity("1 where chi2 is too high for noise: the maps do not explain the signal", "1", (0, 1)),
     "s0": Quantity("Signal without diffusion weighting", "arbitrary", (0, 0)),
     "adc": Quantity("Apparent diffusion coefficient", DIFFUSIVITY, (0, 3)),
 }
+
+
+def quantity(name: str) -> Quantity:
+    if name in QUANTITIES:
+        return QUANTITIES[name]
+    of = QUANTITIES[name.removesuffix("sd")]
+    return Quantity(f"{of.description}: standard deviation of the estimate's error", of.unit, (0, of.display[1] / 3))
 
 
 @dataclass(frozen=True)
@@ -81,6 +89,11 @@ class SignalModel:
         return self.fractions + tuple(parameter.name for parameter in self.parameters)
 
     @property
+    def deviations(self) -> tuple[str, ...]:
+        """The names of the scalars' SD maps."""
+        return tuple(f"{name}sd" for name in self.scalars)
+
+    @property
     def has_axis(self) -> bool:
         return any("axis" in compartment.arguments for compartment in self.compartments)
 
@@ -95,7 +108,8 @@ class SignalModel:
 
     @property
     def maps(self) -> tuple[str, ...]:
-        derived = ("theta", "phi", "axis") * self.has_axis + ("cellularity",) * self.is_verdict
+        """Those that every fitter makes."""
+        derived = ("theta", "phi", "axis") * self.has_axis + ("cellularity", "unexplained") * self.is_verdict
         return (*self.scalars, *derived, "chi2")
 
     def describe(self) -> dict[str, Any]:

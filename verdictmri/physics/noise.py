@@ -1,10 +1,12 @@
 """Noise in magnitude images."""
 
 import torch
+from scipy.special import chdtri
 from torch import Tensor
 
 # Noise below this share of the b0 counts as this much in weights and misfits, so that noise-free data stay finite.
 SMALLEST_NOISE = 1e-3
+_NEGLIGIBLE_MISFIT = 0.02  # of S0
 
 
 def add_rician_noise(signal: Tensor, sigma: Tensor | float, generator: torch.Generator) -> Tensor:
@@ -21,6 +23,17 @@ def reduced_misfit(measured: Tensor, predicted: Tensor, sigma: Tensor, unknowns:
     """χ² per degree of freedom; all three arguments are (voxels, volumes)."""
     residuals = with_noise_floor(predicted, sigma).sub_(measured).div_(sigma.clamp_min(SMALLEST_NOISE))
     return residuals.square_().sum(1) / max(measured.shape[1] - unknowns, 1)
+
+
+def highest_explained_misfit(sigma: Tensor, unknowns: int) -> Tensor:
+    """The reduced misfit above which a voxel is flagged; `sigma` is (voxels, volumes), in units of S0.
+
+    It is twice what noise passes in one voxel of 1,000, since the b0 and σ are noisy too. It rises where the noise is
+    so low that a negligible misfit would pass it.
+    """
+    freedom = max(sigma.shape[1] - unknowns, 1)
+    precision = sigma.clamp_min(SMALLEST_NOISE).reciprocal_().square_().mean(1)
+    return 2 * chdtri(freedom, 1e-3) / freedom * (1 + _NEGLIGIBLE_MISFIT**2 * precision)
 
 
 def has_dropouts(measured: Tensor, predicted: Tensor, sigma: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
+from hashlib import sha256
 from os import PathLike
 from typing import Any
 
@@ -145,6 +146,12 @@ class Protocol:
     def timings(self) -> np.ndarray:
         """δ, Δ and TE: (3, volumes)."""
         return np.stack([self.small_delta_ms, self.big_delta_ms, self.te_ms])
+
+    @property
+    def digest(self) -> str:
+        """Equal for protocols that agree, volume by volume, to five decimals."""
+        rows = np.nan_to_num(np.vstack([self.bvals, self.bvecs.T, self.timings, self.series]))
+        return sha256((rows.round(5) + 0.0).astype("<f8").tobytes()).hexdigest()
 
     @property
     def series_count(self) -> int:

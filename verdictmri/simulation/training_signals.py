@@ -11,7 +11,6 @@ from verdictmri.physics.models import SignalModel
 from verdictmri.physics.noise import add_rician_noise
 from verdictmri.physics.normalisation import Normaliser, Voxels
 from verdictmri.physics.protocol import Protocol
-from verdictmri.simulation.priors import sample_parameters
 
 SNR_RANGE = (6.0, 250.0)  # of the b0 at the shortest echo time
 NOISE_FREE_SHARE = 0.08
@@ -27,11 +26,11 @@ def t2_decay(protocol: Protocol, t2_ms: Tensor) -> Tensor:
 
 
 def simulate_voxels(
-    model: SignalModel, protocol: Protocol, count: int, generator: torch.Generator
-) -> tuple[Values, Voxels, Protocol]:
-    """True parameters, their normalised voxels, and the protocol of those."""
-    like = torch.zeros((), device=generator.device)
-    series = protocol.series_count
+    model: SignalModel, protocol: Protocol, values: Values, generator: torch.Generator, snr: float | None = None
+) -> tuple[Voxels, Protocol]:
+    """Normalised voxels, and their protocol. Without `snr`, noise levels vary and are not known exactly."""
+    like = values["fic"]
+    count, series = len(like), protocol.series_count
 
     def uniform() -> Tensor:
         return torch.rand(count, generator=generator, device=like.device)
@@ -42,11 +41,20 @@ def simulate_voxels(
     def scatter(spread: Tensor | float) -> Tensor:
         return (torch.randn(count, series, generator=generator, device=like.device) * spread).exp()
 
-    values = sample_parameters(model, count, generator)
     clean = SignalEquation(model, protocol, like)(values).mul_(t2_decay(protocol, log_uniform(*T2_RANGE_MS)))
-    level = (uniform() > NOISE_FREE_SHARE) / log_uniform(*SNR_RANGE)
-    sigma = level[:, None] * scatter(SERIES_NOISE_SPREAD * uniform()[:, None] ** 2)
+    if snr:
+        sigma = stated = like.new_full((count, series), 1 / snr)
+    else:
+        level = (uniform() > NOISE_FREE_SHARE) / log_uniform(*SNR_RANGE)
+        sigma = level[:, None] * scatter(SERIES_NOISE_SPREAD * uniform()[:, None] ** 2)
+        stated = sigma * scatter(SIGMA_ERROR)
     per_volume = sigma @ like.new_tensor(np.arange(series)[:, None] == protocol.series)
     normaliser = Normaliser(protocol, like)
-    voxels = normaliser(add_rician_noise(clean, per_volume, generator), sigma * scatter(SIGMA_ERROR))
-    return values, voxels, normaliser.weighted
+    return normaliser(add_rician_noise(clean, per_volume, generator), stated), normaliser.weighted
+
+
+def paper_signals(
+    model: SignalModel, protocol: Protocol, values: Values, snr: float, generator: torch.Generator
+) -> Tensor:
+    """Every volume, as in the benchmark paper: S0 is exactly 1 and there is no T2 decay."""
+    return add_rician_noise(SignalEquation(model, protocol, values["fic"])(values), 1 / snr, generator)

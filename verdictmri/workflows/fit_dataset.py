@@ -1,7 +1,7 @@
 """Fitting a dataset, scan by scan. One that fails does not stop the others."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from hashlib import file_digest, sha256
 from pathlib import Path
 from typing import Any
@@ -33,6 +33,7 @@ def fit_dataset(inputs: Inputs, out: Path, options: FitOptions, overwrite: bool 
     require_usable_output(out, inputs.selection.root)
     if options.device != "auto":
         choose_device(options.device)
+    options = _with_network_of_weights(options)
     summary = Summary()
 
     def fail(name: str, why: object) -> None:
@@ -58,10 +59,19 @@ def fit_dataset(inputs: Inputs, out: Path, options: FitOptions, overwrite: bool 
     return summary
 
 
+def _with_network_of_weights(options: FitOptions) -> FitOptions:
+    """Maps are named after the network that made them, which a weights file decides."""
+    if not options.weights:
+        return options
+    from verdictmri.fitting.choice import given_weights
+
+    return replace(options, model=given_weights(options.weights, options).network.recipe.network)
+
+
 def fit_scan(scan: Scan, inputs: Inputs, out: Path, options: FitOptions, overwrite: bool) -> bool:
     """Write the scan's maps, and return False if they were there already."""
     model = check_scan(scan, inputs, options.signal_model)
-    results = ResultSet(out, scan.entities, model, options.label)
+    results = ResultSet(out, scan.entities, model, options.label, options.maps(model))
     fingerprint = _fingerprint(scan, model, inputs, options)
     if not overwrite and results.folder.exists():
         with results.locked():
@@ -86,8 +96,9 @@ def fit_scan(scan: Scan, inputs: Inputs, out: Path, options: FitOptions, overwri
 
     signals = prepared.assembled.signals
     weights = choose_weights(options, model, scan.protocol, out / NETWORKS)
-    maps = fit_signals(make_fitter(options, model, signals.protocol, weights), signals, prepared.mask, threads)
+    maps = fit_signals(make_fitter(options, model, signals.protocol, weights), signals, prepared.mask, options)
     total, unfitted = int(prepared.mask.sum()), int(np.isnan(maps["chi2"]).sum())
+    unexplained = int(np.nansum(maps.get("unexplained", 0)))
     if unfitted == total:
         raise InputError(f"None of the {total} voxels could be fitted: each has a zero, negative or missing value.")
     sources = [series.files.image.relative_to(inputs.selection.root.resolve()).as_posix() for series in scan.series]
@@ -98,6 +109,7 @@ def fit_scan(scan: Scan, inputs: Inputs, out: Path, options: FitOptions, overwri
         "NoiseSigma": [float(f"{sigma:.5g}") for sigma in signals.sigma],
         "VoxelsInMask": total,
         "VoxelsNotFitted": unfitted,
+        **({"VoxelsUnexplained": unexplained} if model.is_verdict else {}),
         "SoftwareVersion": verdictmri.__version__,
         "Fingerprint": fingerprint,
     }
@@ -118,6 +130,10 @@ def fit_scan(scan: Scan, inputs: Inputs, out: Path, options: FitOptions, overwri
         unfitted,
         results.folder,
     )
+    if unexplained:
+        log.info(
+            "%s: the maps do not explain the signal of %d voxels; see the map `unexplained`", scan.name, unexplained
+        )
     return True
 
 
@@ -125,9 +141,7 @@ def _fingerprint(scan: Scan, model: SignalModel, inputs: Inputs, options: FitOpt
     """Stands for the content of the inputs and the options that shape the maps; not for paths, times or cores."""
     files = [series.files.image for series in scan.series]
     files += [path for path in (inputs.mask and find_mask(inputs.mask, scan), options.weights) if path]
-    protocol = scan.protocol
-    rows = np.nan_to_num(np.vstack([protocol.bvals, protocol.bvecs.T, protocol.timings, protocol.series]))
-    parts = [model.describe(), options.describe(), options.sigma, inputs.correct_motion, (rows.round(5) + 0.0).tolist()]
+    parts = [model.describe(), options.describe(), options.sigma, inputs.correct_motion, scan.protocol.digest]
     return sha256(json.dumps([*parts, *map(_digest, files)]).encode()).hexdigest()
 
 

@@ -1,7 +1,6 @@
 """Writing a phantom as a BIDS dataset, with its true maps."""
 
 from dataclasses import asdict, dataclass
-from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -55,9 +54,8 @@ def simulate_dataset(out: Path, protocol: Protocol, settings: Simulation) -> Sig
         )
     if not (settings.snr > 0 and np.isfinite([*settings.voxel_size, *settings.motion]).all()):
         raise InputError(f"The SNR must be positive, and voxel size and motion finite, unlike in {settings}.")
-    rows = np.vstack([protocol.bvals, protocol.bvecs.T, protocol.timings, protocol.series])
     description = dataset_description("verdictmri phantom", raw=None)
-    record = {k: str(v) for k, v in asdict(settings).items()} | {"protocol": sha256(rows.tobytes()).hexdigest()}
+    record = {k: str(v) for k, v in asdict(settings).items()} | {"protocol": protocol.digest}
     description["Simulation"] = record
     begun = (out / DESCRIPTION).exists() and read_json(out / DESCRIPTION).get("Simulation") == record
     if not begun and any(path.name != SCRATCH for path in out.glob("*")):

@@ -1,12 +1,12 @@
 """Training a network into a file."""
 
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
+from verdictmri.atomic import replace_bytes
 from verdictmri.errors import InputError
 from verdictmri.networks.identity import ProtocolIdentity
 from verdictmri.networks.recipe import Recipe
-from verdictmri.networks.training import train
+from verdictmri.networks.training import Progress, train
 from verdictmri.networks.weights import Weights
 from verdictmri.physics.models import SignalModel, choose_model
 from verdictmri.physics.protocol import Protocol
@@ -43,9 +43,7 @@ def train_to_file(
     if path.exists() and not overwrite:
         raise InputError(f"{path}: exists. Give --overwrite to replace it.")
     path.parent.mkdir(parents=True, exist_ok=True)
-    # Made first, so that a folder which cannot be written is found before the training and not after it.
-    with TemporaryDirectory(dir=path.parent, prefix=".") as scratch:
-        weights = Weights.of(train(model, protocol, recipe, choose_device(device)))
-        Path(scratch, path.name).write_bytes(weights.content)
-        Path(scratch, path.name).replace(path)
-    log.info("Wrote a %s for %s to %s (SHA-256 %s)", recipe.architecture, model.name, path, weights.sha256)
+    progress = Progress(path.parent, path.with_name(f"{path.stem}_curve.tsv"))
+    weights = Weights.of(train(model, protocol, recipe, choose_device(device), progress)[0])
+    replace_bytes(path, weights.content)
+    log.info("Wrote a %s for %s to %s (SHA-256 %s)", recipe.network, model.name, path, weights.sha256)

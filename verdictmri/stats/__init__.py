@@ -1,0 +1,1 @@
+"""Statistics: numbers only, no plots."""
