@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from verdictmri import Protocol
-from verdictmri.physics.models import choose_model
+from verdictmri.physics.model_choice import choose_model
 from verdictmri.physics.presets import protocol_from_shells
 from verdictmri.simulation.phantom import FULL_SIGNAL, Phantom, scan_anatomy
 
@@ -26,9 +26,9 @@ OTHER_BRAIN_PROTOCOL = protocol_from_shells(
 )
 
 
-def phantom_voxels(protocol, count, snr, seed=7):
+def phantom_voxels(protocol, count, snr, seed=7, signal_model=None):
     """Raw signals and true parameters of `count` random points in the phantom."""
-    model = choose_model(None, protocol)
+    model = choose_model(signal_model, protocol)
     phantom = Phantom(model, np.full(3, 128.0), seed)
     points = np.random.default_rng(seed).uniform(-64, 64, (4 * count + 100, 3))
     anatomy = phantom.at(points[phantom.at(points).labels > 0][:count])

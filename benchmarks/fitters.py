@@ -8,7 +8,7 @@ import torch
 from common import BRAIN, OTHER_BRAIN_PROTOCOL, PROSTATE, describe_machine, header, phantom_voxels, rmse, row, timed
 
 import verdictmri
-from verdictmri.physics.models import choose_model
+from verdictmri.physics.model_choice import choose_model
 
 CASES = [("brain153", BRAIN, 40), ("another brain protocol", OTHER_BRAIN_PROTOCOL, 40), ("prostate20", PROSTATE, 30)]
 SCIPY_VOXELS, BATCHED_VOXELS, NETWORK_VOXELS = 1000, 20_000, 200_000

@@ -10,7 +10,7 @@ from scipy.spatial.transform import Rotation
 
 from verdictmri.fitting.options import FitOptions
 from verdictmri.io.discovery import Selection
-from verdictmri.physics.models import choose_model
+from verdictmri.physics.model_choice import choose_model
 from verdictmri.preprocess.registration import Picture, align
 from verdictmri.simulation.phantom import FULL_SIGNAL, Phantom
 from verdictmri.workflows.fit_dataset import fit_dataset

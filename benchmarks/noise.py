@@ -7,7 +7,7 @@ import torch
 from common import BRAIN, PROSTATE, header, row
 
 from verdictmri.physics.echoes import echo_labels
-from verdictmri.physics.models import choose_model
+from verdictmri.physics.model_choice import choose_model
 from verdictmri.preprocess.signals import Signals
 from verdictmri.simulation.phantom import FULL_SIGNAL, Phantom, scan_anatomy
 

@@ -17,7 +17,10 @@ settings.load_profile("quick")
 def shared_cache(tmp_path_factory):
     """Each protocol is trained for once, and the user's own cache is left alone."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("VERDICTMRI_CACHE", str(folder := tmp_path_factory.mktemp("cache")))
+        base = tmp_path_factory.getbasetemp()
+        patch.setenv(
+            "VERDICTMRI_CACHE", str(folder := (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache")
+        )
         yield folder
 
 

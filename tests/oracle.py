@@ -13,14 +13,14 @@ ROOTS = np.array([brentq(lambda x: spherical_jn(1, x, True), m * np.pi - 1.5, m 
 
 
 def table_of(protocol):
-    return np.column_stack([protocol.bvals, protocol.bvecs, *protocol.timings])
+    return np.column_stack([protocol.stated_bvals, protocol.bvecs, *protocol.timings])
 
 
 def protocol_of(table):
     return Protocol(table[:, 0], table[:, 1:4], *table[:, 4:].T)
 
 
-PROSTATE, BRAIN = (table_of(Protocol.read(name)) for name in ("prostate20", "brain153"))
+PROSTATE, BRAIN, NECK = (table_of(Protocol.read(name)) for name in ("prostate20", "brain153", "neck12"))
 
 
 def sphere(b, small, big, radius, diffusivity):
@@ -37,7 +37,10 @@ def astrosticks(b, diffusivity):
 
 
 def attenuation(table, tissue):
-    """S/S0, (..., volumes): the brain model if the tissue has an axis, else the prostate model."""
+    """S/S0, (..., volumes): IVIM if the tissue has `fp`, the brain model if it has an axis, else the prostate's."""
+    if "fp" in tissue:
+        fp, dt, dp = (np.asarray(tissue[name])[..., None] for name in ("fp", "dt", "dp"))
+        return fp * np.exp(-table[:, 0] / 1000 * dp) + (1 - fp) * np.exp(-table[:, 0] / 1000 * dt)
     cells = {
         (b, small, big): sphere(b / 1000, small, big, tissue["radius"], tissue.get("dic", 2.0))
         for b, small, big in np.unique(table[table[:, 0] > 0][:, [0, 4, 5]], axis=0)
@@ -46,13 +49,14 @@ def attenuation(table, tissue):
     for volume, (b, *direction, small, big, _) in enumerate(table):
         if b == 0:
             continue
-        outer, vascular = 2.0, 8.0
+        outer, vascular = tissue.get("dee", 2.0), 8.0
         if "axis" in tissue:
             outer, vascular = tissue["dtra"] + (tissue["dpar"] - tissue["dtra"]) * (tissue["axis"] @ direction) ** 2, 40
         signals[..., volume] = (
             tissue["fic"] * cells[b, small, big]
             + tissue["fee"] * np.exp(-b / 1000 * outer)
             + tissue["fvasc"] * astrosticks(b / 1000, vascular)
+            + tissue.get("ffw", 0) * np.exp(-b / 1000 * 3)
         )
     return signals
 
@@ -67,6 +71,21 @@ def random_tissue(shape, with_axis=False, seed=0):
         tissue |= {"dic": random.uniform(1, 2.5, shape), "dpar": random.uniform(1.5, 2.5, shape)}
         tissue |= {"dtra": random.uniform(0.3, 0.8, shape), "axis": axis / np.linalg.norm(axis, axis=-1, keepdims=True)}
     return tissue
+
+
+def tissue_for(model, shape, seed=0):
+    """A protocol that suits the signal model, and random tissue."""
+    random = np.random.default_rng(seed + 1)
+    if model == "ivim":
+        ranges = {"fp": (0.08, 0.3), "dt": (0.7, 2), "dp": (15, 80)}
+        return NECK, {name: random.uniform(*bounds, shape) for name, bounds in ranges.items()}
+    tissue = random_tissue(shape, "brain" in model, seed)
+    if model.endswith("dee"):
+        tissue["dee"] = random.uniform(1.2, 2.6, shape)
+    if model.endswith("fw"):
+        tissue["ffw"] = tissue["fee"] * random.uniform(0, 0.4, shape)
+        tissue["fee"] = tissue["fee"] - tissue["ffw"]
+    return BRAIN if "brain" in model else PROSTATE, tissue
 
 
 def measure(table, tissue, snr=np.inf, seed=0):

@@ -11,10 +11,10 @@ METRICS = ["r2", "rmse", "mae", "pearson"]
 def test_networks_and_classical_fitters_are_compared(study, shells):
     protocol = write_table(study.folder / "<i>mine.tsv", PROSTATE)
     command = ["benchmark", study.out, "--protocol", protocol, "--model", "resnet", "--model", "mlp:width=1,layers=1"]
-    command += ["--steps", 500, "--test-voxels", 1000]
+    command += ["--steps", 500, "--test-voxels", 1000, "--fitter", "nlls", "--fitter", "amico"]
     assert re.search(r" 1 +mean R².* resnet", run(*command))
     metrics = {(row["model"], row["param"]): row for row in read_table(study.out / "metrics.tsv")}
-    params, models = ["fic", "fee", "fvasc", "radius"], ["resnet", "mlp:width=1,layers=1", "nlls", "nllsgaussian"]
+    params, models = ["fic", "fee", "fvasc", "radius"], ["resnet", "mlp:width=1,layers=1", "nlls", "amico"]
     assert list(metrics) == [(model, param) for model in models for param in [*params, "mean"]]
     assert all(row[f"{m}_low"] < row[m] < row[f"{m}_high"] for row in metrics.values() for m in METRICS)
     assert metrics["resnet", "mean"]["r2"] == pytest.approx(np.mean([metrics["resnet", p]["r2"] for p in params]), 1e-4)

@@ -73,7 +73,7 @@ def test_usage_errors_exit_with_2(study, shells):
 def test_inspect_shows_series_shells_and_models(study, shells):
     shown = run("inspect", study.bids)
     assert_mentions(shown, "sub-01_acq-b90_dwi.nii.gz", "BigDelta in sub-01_acq-b500_dwi.json")
-    assert "Signal models supported: verdict-prostate (chosen), adc" in shown
+    assert "Signal models supported: verdict-prostate (chosen), verdict-prostate-dee, ivim, adc" in shown
     snr = re.search(r"2000 +14.4 +34.3 +71 +3 +3 +(\d+)", shown)[1]
     assert int(snr) == pytest.approx(80 * np.exp(-21 / 100), rel=0.1)
 

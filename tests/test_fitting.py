@@ -1,23 +1,17 @@
-"""`verdictmri.fit`: a contract that every fitter meets, and the accuracy of each."""
+"""Least squares, ADC, and the arguments of `verdictmri.fit`."""
 
 import subprocess
 import sys
+from itertools import product
 
 import numpy as np
 import pytest
 from dipy.core.gradients import gradient_table
-from oracle import BRAIN, PROSTATE, attenuation, degrees_between, measure, protocol_of, random_tissue, rmse
-from scipy.optimize import least_squares
+from oracle import BRAIN, PROSTATE, attenuation, measure, protocol_of, random_tissue, tissue_for
+from scipy.optimize import least_squares, nnls
 
 import verdictmri
 from verdictmri import InputError, Protocol
-
-PROTOCOLS = pytest.mark.parametrize("table", [PROSTATE, BRAIN], ids=["prostate", "brain"])
-FITTERS = pytest.mark.parametrize(
-    "options",
-    [{"method": "dl"}, {"method": "nlls"}, {"method": "nlls", "solver": "scipy"}],
-    ids=["resnet", "batched", "scipy"],
-)
 
 
 def scan(table, shape, snr, seed=0):
@@ -25,39 +19,38 @@ def scan(table, shape, snr, seed=0):
     return measure(table, tissue, snr, seed), tissue
 
 
-@FITTERS
-@PROTOCOLS
-def test_maps_are_right_and_consistent(table, options):
-    signals, truth = scan(table, (5, 6), snr=100)
-    before = signals.copy()
-    maps = verdictmri.fit(signals, protocol_of(table), sigma=10, **options)
-    np.testing.assert_array_equal(signals, before)
-    assert all(m.dtype == np.float32 and m.shape == (5, 6, 3)[: 2 + (name == "axis")] for name, m in maps.items())
-    assert rmse(maps["fic"], truth["fic"]) < 0.07
-    np.testing.assert_allclose(maps["fic"] + maps["fee"] + maps["fvasc"], 1, atol=1e-5)
-    np.testing.assert_allclose(maps["cellularity"], maps["fic"] / maps["radius"] ** 3, rtol=1e-4)
-    assert 0.5 < np.median(maps["chi2"]) < 3
-    if table is BRAIN:
-        assert (maps["dtra"] <= maps["dpar"]).all()
-        assert degrees_between(maps["axis"], truth["axis"]).max() < 3
-
-
-@FITTERS
-def test_a_voxel_does_not_depend_on_the_others_or_on_the_cores(options):
-    signals, _ = scan(PROSTATE, (40,), snr=50)
-    together = verdictmri.fit(signals, protocol_of(PROSTATE), sigma=20, nprocs=2, **options)
-    alone = verdictmri.fit(signals[35], protocol_of(PROSTATE), sigma=20, nprocs=1, **options)
-    assert alone["fic"].shape == ()
-    assert alone["fic"] == pytest.approx(together["fic"][35], abs=1e-3)
-
-
-@PROTOCOLS
 @pytest.mark.parametrize("noise_model", ["rician", "gaussian"])
-def test_least_squares_recovers_noise_free_fractions(table, noise_model):
-    signals, truth = scan(table, (1000,), snr=np.inf)
-    maps = verdictmri.fit(signals, protocol_of(table), "nlls", noise_model=noise_model)
-    worst = np.max([np.abs(maps[name] - truth[name]) for name in ("fic", "fee", "fvasc")], axis=0)
+@pytest.mark.parametrize("model", ["verdict-brain", "verdict-prostate", "verdict-prostate-dee", "ivim"])
+def test_least_squares_recovers_noise_free_fractions(model, noise_model):
+    table, truth = tissue_for(model, (1000,))
+    maps = verdictmri.fit(
+        measure(table, truth), protocol_of(table), "nlls", signal_model=model, noise_model=noise_model
+    )
+    worst = np.max([np.abs(maps[name] - truth[name]) for name in truth if name.startswith("f")], axis=0)
     assert np.mean(worst < 0.01) >= 0.99
+
+
+@pytest.mark.parametrize("model", ["verdict-prostate", "verdict-prostate-dee", "ivim"])
+def test_low_dimensional_fits_find_the_global_minimum(model):
+    """No worse than a fine grid, with the fractions by non-negative least squares."""
+    table, truth = tissue_for(model, (100,))
+    signals = measure(table, truth, snr=15)
+    maps = verdictmri.fit(signals, protocol_of(table), "nlls", signal_model=model, noise_model="gaussian")
+    if model == "ivim":
+        pairs = product(np.linspace(0, 5, 41), np.geomspace(5, 500, 15))
+        dictionaries = [np.exp(-np.outer(table[:, 0] / 1000, pair)) for pair in pairs]
+        predicted = maps["s0"][:, None] * attenuation(table, maps)
+    else:
+        signals = signals / np.repeat(signals[:, ::4], 4, axis=1)
+        table = table * np.where(table[:, :1] > 0, 1, 0)
+        pure = dict(zip(("fic", "fee", "fvasc"), np.eye(3), strict=True))
+        pairs = product(np.linspace(0.01, 15.1, 30), np.linspace(0.5, 3, 11) if "dee" in model else [2])
+        dictionaries = [attenuation(table, pure | {"radius": radius, "dee": dee}).T for radius, dee in pairs]
+        predicted = attenuation(table, {name: values.astype(float) for name, values in maps.items()})
+    # Heavy b0 rows make the fractions sum to 1.
+    weights = np.where((table[:, 0] == 0) & (model != "ivim"), 1e3, 1)
+    best = [min(nnls(weights[:, None] * atoms, weights * y)[1] for atoms in dictionaries) for y in signals]
+    assert np.mean(np.square(predicted - signals).sum(1) <= 1.005 * np.square(best)) >= 0.99
 
 
 def test_batched_solver_reaches_the_cost_of_scipy():
@@ -122,7 +115,7 @@ def test_a_dipy_gradient_table_gives_the_same_protocol():
     ("signals", "options", "message"),
     [
         (np.ones((20, 4)), {}, "20 volumes on the last axis"),
-        (np.ones((4, 20)), {"method": "magic"}, "Choose from: dl, nlls"),
+        (np.ones((4, 20)), {"method": "magic"}, "Choose from: dl, nlls, amico"),
         (np.ones((4, 20)), {"signal_model": "noddi"}, "verdict-brain"),
         (np.ones((4, 20)), {"signal_model": "adc"}, "Use nlls"),
         (np.ones((4, 20)), {"sigma": -1}, "standard deviation"),

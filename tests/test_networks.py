@@ -56,14 +56,13 @@ def each_turned(table, random):
 
 
 @pytest.mark.parametrize("change", [reordered, jittered, rotated, each_turned])
-def test_one_network_serves_variants_of_a_protocol(change, clean_brain, shared_cache):
-    before = set(shared_cache.iterdir())
+def test_one_network_serves_variants_of_a_protocol(change, clean_brain, monkeypatch):
+    monkeypatch.delattr("verdictmri.networks.store.train")
     tissue = random_tissue((1000,), with_axis=True)
     errors = [
         rmse(verdictmri.fit(measure(table, tissue, 60), protocol_of(table))["fic"], tissue["fic"])
         for table in (BRAIN, change(BRAIN, np.random.default_rng(0)))
     ]
-    assert set(shared_cache.iterdir()) == before
     assert errors[1] < 1.1 * errors[0]
 
 

@@ -4,20 +4,21 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from oracle import BRAIN, PROSTATE, protocol_of
+from oracle import protocol_of
 from scipy.integrate import quad
 
 from verdictmri import Protocol
-from verdictmri.fitting.objective import Objective, Targets
-from verdictmri.physics.axes import axis_maps, frame_around, principal_axis
+from verdictmri.fitting.nlls import BatchedLeastSquares
+from verdictmri.fitting.objective import Targets
+from verdictmri.physics.axes import axis_maps, principal_axis
 from verdictmri.physics.compartments import Sphere, astrosticks
 from verdictmri.physics.equation import SignalEquation
-from verdictmri.physics.models import choose_model
-from verdictmri.physics.normalisation import Normaliser
+from verdictmri.physics.models import SIGNAL_MODELS
+from verdictmri.physics.normalisation import Normaliser, Voxels
 from verdictmri.simulation.priors import sample_parameters
 
 DOUBLE = torch.zeros((), dtype=torch.float64)
-PROTOCOLS = pytest.mark.parametrize("table", [PROSTATE, BRAIN], ids=["prostate", "brain"])
+MODELS = pytest.mark.parametrize("name", [name for name in SIGNAL_MODELS if name != "adc"])
 
 
 def sphere_signal(b, small, big, radius, diffusivity):
@@ -53,35 +54,31 @@ def test_astrosticks_are_the_mean_of_sticks(b):
     assert weighting.grad.item() == pytest.approx(quad(lambda c: -8 * c**2 * np.exp(-b * 8 * c**2), 0, 1)[0])
 
 
-@PROTOCOLS
-def test_models_match_the_plain_equations(table):
-    protocol = protocol_of(table)
-    model = choose_model(None, protocol)
+@MODELS
+def test_models_match_the_plain_equations(name):
+    table, model = oracle.tissue_for(name, ())[0], SIGNAL_MODELS[name]
     values = {k: v.double() for k, v in sample_parameters(model, 200, torch.Generator().manual_seed(0)).items()}
-    expected = oracle.attenuation(table, {name: value.numpy() for name, value in values.items()})
-    np.testing.assert_allclose(SignalEquation(model, protocol, DOUBLE)(values), expected, atol=1e-5)
+    expected = oracle.attenuation(table, {key: value.numpy() for key, value in values.items()})
+    np.testing.assert_allclose(SignalEquation(model, protocol_of(table), DOUBLE)(values), expected, atol=1e-5)
 
 
-@PROTOCOLS
-def test_derivatives_match_autograd(table):
+@MODELS
+def test_least_squares_has_the_residuals_of_the_equation_and_the_derivatives_of_autograd(name):
     torch.manual_seed(0)
-    protocol = protocol_of(table)
-    model = choose_model(None, protocol)
-    objective = Objective(SignalEquation(model, protocol, DOUBLE), "rician")
-    points = torch.rand(5, model.unknowns).double()
-    frames = frame_around(torch.nn.functional.normalize(torch.randn(5, 3).double()))
-    targets = Targets(*torch.rand(3, 5, len(table)).double(), frames)
-    rows = objective.linearised(points, targets)
+    fitter = BatchedLeastSquares(SIGNAL_MODELS[name], protocol_of(oracle.tissue_for(name, ())[0]), DOUBLE, "rician")
+    voxels = Voxels(torch.rand(1, fitter.equation.volumes).double(), DOUBLE.new_full((1, fitter.equation.volumes), 0.1))
+    problem, starts = fitter.problem(voxels, Targets.of(voxels, "rician"))
 
-    def plain(at):
-        signal = objective.equation(objective.coordinates.values(at, frames))
-        return (torch.hypot(signal, targets.floor) - targets.signal) * targets.weight
+    def residuals(point):
+        signal = fitter.equation.scaled(problem.values(point[:, None]), voxels.signal)
+        return ((torch.hypot(signal, voxels.noise) - voxels.signal) / voxels.noise)[0]
 
-    for coordinate, direction in enumerate(torch.eye(model.unknowns).double()):
-        residuals, slope = torch.autograd.functional.jvp(plain, points, direction.expand_as(points))
-        torch.testing.assert_close(rows[coordinate], slope)
-    torch.testing.assert_close(rows[-1], residuals)
-    torch.testing.assert_close(objective.residuals(points, targets), residuals)
+    for point in torch.rand(3, len(starts)).double():
+        rows = torch.column_stack(
+            [torch.autograd.functional.jacobian(residuals, point, vectorize=True), residuals(point)]
+        )
+        found = problem.products(point[:, None], torch.tensor([0]))[..., 0]
+        torch.testing.assert_close(found, rows.T @ rows, rtol=1e-3, atol=2e-3)
 
 
 def test_principal_axis_matches_eigh():
@@ -104,6 +101,8 @@ def test_angles_give_the_axis_back(vector):
 
 def test_each_echo_time_is_divided_by_its_own_b0s():
     protocol = Protocol([0, 0, 500, 1000, 0], None, 10, 30, [60, 60, 60, 80, 80])
-    voxels = Normaliser(protocol, DOUBLE)(DOUBLE.new_tensor([[90, 110, 50, 10, 40]]), DOUBLE.new_tensor([2]))
+    voxels = Normaliser(SIGNAL_MODELS["verdict-prostate"], protocol, DOUBLE)(
+        DOUBLE.new_tensor([[90, 110, 50, 10, 40]]), DOUBLE.new_tensor([2])
+    )
     np.testing.assert_allclose(voxels.signal, [[50 / 100, 10 / 40]])
     np.testing.assert_allclose(voxels.noise, [[2 / 100, 2 / 40]])

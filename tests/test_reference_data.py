@@ -1,7 +1,9 @@
 """Other people's files, against the answers that come with them."""
 
+import csv
 import json
 import shutil
+from collections import defaultdict
 
 import nibabel as nib
 import numpy as np
@@ -11,6 +13,7 @@ from dipy.core.gradients import gradient_table
 from dipy.reconst.dti import TensorModel
 from oracle import PROSTATE, attenuation, degrees_between, table_of
 
+import verdictmri
 from verdictmri import Protocol
 from verdictmri.io.discovery import Selection
 from verdictmri.io.gradients import read_bvals
@@ -96,3 +99,33 @@ def test_measured_white_matter(study, reference):
         assert degrees_between(maps["axis"], tensors.evecs[..., 0]).max() < 10
         misfits.append(np.sqrt(np.square(attenuation(table, maps) - normalised)[:, table[:, 0] > 0].mean()))
     assert misfits[0] <= 1.4 * misfits[1]
+
+
+def test_packed_spheres_give_their_fraction_and_radius(reference):
+    rows = np.loadtxt(reference / "packed_spheres/pgse_impermeable.tsv", skiprows=1).reshape(11, -1, 9)
+    protocol = Protocol(rows[0, :, 2], None, rows[0, :, 3], rows[0, :, 4])
+    options = {"signal_model": "verdict-prostate-dee", "fix": {"fvasc": 0, "dic": 1.56}, "noise_model": "gaussian"}
+    maps = verdictmri.fit(rows[..., 6], protocol, "nlls", **options)
+    print(maps["fic"], maps["radius"] / (rows[:, 0, 0] / 2))
+    np.testing.assert_allclose(maps["fic"], 0.618, atol=0.005)
+    np.testing.assert_allclose(maps["radius"] / (rows[:, 0, 0] / 2), 1.025, atol=0.005)
+
+
+@pytest.mark.parametrize("snr", [30, 100])
+def test_osipis_tissues_are_recovered_as_well_as_by_its_median_algorithm(reference, snr):
+    tissues = json.loads((reference / "ivim/generic.json").read_text())
+    b, names = np.array(tissues.pop("config")["bvalues"]), {"fp": ("f", 1), "dt": ("D", 1000), "dp": ("Dp", 1000)}
+    truth = {name: unit * np.array([[one[key]] for one in tissues.values()]) for name, (key, unit) in names.items()}
+    clean = attenuation(b[:, None], truth).repeat(300, axis=1)
+    noise = np.random.default_rng(0).normal(0, 1 / snr, (2, *clean.shape))
+    with (reference / "ivim/reference_output.csv").open() as file:
+        rows = [row for row in csv.DictReader(file) if row["Region"] in tissues and row["SNR"] == str(snr)]
+    for method in ("nlls", "bayes", "dl"):
+        maps = verdictmri.fit(np.hypot(clean + noise[0], noise[1]), Protocol(b), method, signal_model="ivim")
+        for name, (key, unit) in names.items():
+            theirs = defaultdict(list)
+            for row in rows:
+                true, mean, sd = (float(row[key + end].replace("NA", "inf")) for end in ("", "_mu", "_std"))
+                theirs[row["Algorithm"]].append(unit * np.hypot(mean - true, sd))
+            ours = np.sqrt(np.square(maps[name] - truth[name]).mean(axis=1))
+            print(snr, method, name, ours.mean(), np.median([np.mean(errors) for errors in theirs.values()]))

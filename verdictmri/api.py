@@ -1,21 +1,27 @@
 """Fitting arrays."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 
 import numpy as np
+import torch
 from numpy.typing import ArrayLike
 
 from verdictmri.errors import InputError
 from verdictmri.fitting.base import Fitter
-from verdictmri.fitting.choice import choose_weights, make_fitter
+from verdictmri.fitting.choice import choose_learned, make_fitter, with_network_of_weights
 from verdictmri.fitting.options import FitOptions
-from verdictmri.physics.models import choose_model
+from verdictmri.networks.self_supervision import Sample
+from verdictmri.physics.model_choice import ModelChoice
+from verdictmri.physics.models import SignalModel
+from verdictmri.physics.normalisation import Normaliser
 from verdictmri.physics.protocol import Protocol
 from verdictmri.physics.requirements import require_support
 from verdictmri.preprocess.signals import Signals
 from verdictmri.runtime import allotted_cores, single_threaded
+
+_SAMPLE_VOXELS, _SAMPLE_VALUES = 20_000, 4_000_000
 
 
 def fit(
@@ -24,10 +30,15 @@ def fit(
     method: str = "dl",
     *,
     signal_model: str | None = None,
+    fix: Mapping[str, float] | None = None,
+    bounds: Mapping[str, tuple[float, float]] | None = None,
+    b_range: tuple[float, float] | None = None,
     model: str | None = None,
     weights: str | PathLike[str] | None = None,
+    self_supervised: bool = False,
     solver: str = "batched",
     noise_model: str = "rician",
+    priors: str | PathLike[str] | None = None,
     mask: ArrayLike | None = None,
     sigma: float | Sequence[float] | None = None,
     device: str = "auto",
@@ -37,23 +48,42 @@ def fit(
     """Fit raw magnitude signals of shape (..., volumes), and return float32 maps of shape (...) by name.
 
     Args:
-        method: "dl" for a network, trained and cached on first use, or "nlls" for least squares.
+        method: "dl" for a network, trained and cached on first use; "nlls" for least squares; "amico"; or "bayes".
         signal_model: the physics. By default `verdict-brain` if a shell has six directions, else `verdict-prostate`.
+        fix, bounds, b_range: its constants and bounds by name, and the lowest and highest b that are fitted.
         model, weights, seed: the network (by default "resnet"), a file from `verdictmri train`, and the training seed.
+        self_supervised: train the network further on these signals, as the IVIM networks always are.
+        priors: for "bayes" with IVIM, a file that `fit-bayes` wrote. By default they are learned from these signals.
         solver, noise_model: for "nlls": "batched" or "scipy", and "rician" or "gaussian".
         mask: of shape (...). Maps are 0 outside it. By default all voxels are fitted.
         sigma: the noise level in the units of the signals, for all series or for each. By default it is estimated.
         device, nprocs: "auto", "cpu" or "cuda", and the number of cores, by default all that are allotted.
 
-    A voxel that cannot be fitted is NaN. Networks add an SD map for each scalar, such as `ficsd`.
+    A voxel that cannot be fitted is NaN. Supervised networks and "bayes" add SD maps, such as `ficsd`.
     The map `axis` has shape (..., 3), in the frame of the protocol's directions.
 
     Raises:
         InputError: the input cannot give a trustworthy map; the message says why.
     """
     levels = () if sigma is None else tuple(np.ravel(sigma).astype(float).tolist())
-    weights_path = None if weights is None else Path(weights)
-    options = FitOptions(method, signal_model, model, weights_path, solver, noise_model, levels, device, nprocs, seed)
+    choice = ModelChoice(signal_model, fix or {}, bounds or {}, b_range)
+    weights_path, priors_path = (None if path is None else Path(path) for path in (weights, priors))
+    options = with_network_of_weights(
+        FitOptions(
+            method,
+            choice,
+            model,
+            weights_path,
+            self_supervised,
+            solver,
+            noise_model,
+            priors_path,
+            levels,
+            device,
+            nprocs,
+            seed,
+        )
+    )
     data = np.asarray(signals)
     if data.shape[-1:] != (len(protocol),) or not data.size or data.dtype.kind not in "fiu":
         raise InputError(
@@ -65,12 +95,13 @@ def fit(
         raise InputError(f"The mask has shape {inside.shape}, but the signals need {data.shape[:-1]}.")
     if protocol.is_derived_trace.any():
         data, protocol = data[..., ~protocol.is_derived_trace], protocol.select(~protocol.is_derived_trace)
-    physics = choose_model(signal_model, protocol)
+    physics = options.physics.model_for(protocol)
+    options.require_fit(physics)
     require_support(protocol, physics)
     with single_threaded():
         prepared = Signals.of(data, protocol, levels)
-    fitter = make_fitter(options, physics, protocol, choose_weights(options, physics, protocol))
-    return fit_signals(fitter, prepared, inside, options)
+    learned = choose_learned(options, physics, protocol, lambda: [sample_voxels(physics, prepared, inside)])
+    return fit_signals(make_fitter(options, physics, protocol, learned), prepared, inside, options)
 
 
 def fit_signals(fitter: Fitter, signals: Signals, mask: np.ndarray, options: FitOptions) -> dict[str, np.ndarray]:
@@ -86,3 +117,13 @@ def fit_signals(fitter: Fitter, signals: Signals, mask: np.ndarray, options: Fit
         image[rows] = values
         maps[name] = signals.table.unflatten(image)
     return maps
+
+
+def sample_voxels(model: SignalModel, signals: Signals, mask: np.ndarray) -> Sample:
+    """Some whole voxels of the mask, to learn from."""
+    count = min(_SAMPLE_VOXELS, _SAMPLE_VALUES // len(signals.protocol))
+    raw = torch.from_numpy(signals.table.rows(np.random.default_rng(0).permutation(signals.fittable(mask))[:count]))
+    normaliser = Normaliser(model, signals.protocol, raw)
+    if not len(raw := raw[raw.isfinite().all(1) & normaliser.has_b0s(raw)]):
+        raise InputError("No voxel can be learned from: each has a missing value, or a b0 of zero or less.")
+    return Sample(normaliser(raw, raw.new_tensor(signals.sigma)), normaliser.weighted)

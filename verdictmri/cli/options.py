@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from verdictmri.networks.recipe import ARCHITECTURES, LIMITS, RECIPES, Recipe
-from verdictmri.physics.models import SIGNAL_MODELS, VERDICT_MODELS
+from verdictmri.networks.recipe import LIMITS, NETWORK_NAMES, RECIPES, Recipe
+from verdictmri.physics.model_choice import ModelChoice
+from verdictmri.physics.models import SIGNAL_MODELS
 
 if TYPE_CHECKING:
     from verdictmri.workflows.preparation import Inputs
@@ -48,12 +49,44 @@ def together(*decorators: Decorator) -> Decorator:
     return apply
 
 
-def signal_model(verdict_only: bool = False) -> Decorator:
-    return click.option(
-        "--signal-model",
-        type=click.Choice(VERDICT_MODELS if verdict_only else list(SIGNAL_MODELS)),
-        help="The physics. Default: verdict-brain if a shell has six or more directions, else verdict-prostate.",
+def _range(text: str) -> tuple[float, float]:
+    low, colon, high = text.partition(":")
+    if not colon:
+        raise ValueError(f"'{text}' is not of the form LOW:HIGH.")
+    return float(low or 0), float(high or "inf")
+
+
+def _named(convert: Callable[[str], Any]) -> Callable[[str], tuple[str, Any]]:
+    def parse(text: str) -> tuple[str, Any]:
+        name, equals, value = text.partition("=")
+        if not equals:
+            raise ValueError(f"'{text}' has no name before an equals sign.")
+        return name.strip().lower(), convert(value)
+
+    return parse
+
+
+def physics(with_adc: bool = True) -> Decorator:
+    return together(
+        click.option(
+            "--signal-model",
+            type=click.Choice([name for name, model in SIGNAL_MODELS.items() if with_adc or model.compartments]),
+            help="The physics. Default: verdict-brain if a shell has six or more directions, else verdict-prostate.",
+        ),
+        click.option(
+            "--fix", type=_named(float), multiple=True, metavar="NAME=VALUE", help="A constant, in µm or µm²/ms."
+        ),
+        click.option("--bounds", type=_named(_range), multiple=True, metavar="NAME=LOW:HIGH", help="Other bounds."),
+        click.option("--b-range", type=_range, metavar="LOW:HIGH", help="Fit only these b-values, in s/mm²."),
     )
+
+
+def take_physics(given: dict[str, Any]) -> ModelChoice:
+    """Remove the options of `physics` from `given`, and return them as one."""
+    fix, bounds = given.pop("fix"), given.pop("bounds")
+    if any(len(set(pairs)) > len(dict(pairs)) for pairs in (fix, bounds)):
+        raise click.UsageError("--fix or --bounds gives two values for one name.")
+    return ModelChoice(given.pop("signal_model"), dict(fix), dict(bounds), given.pop("b_range"))
 
 
 def _network_name(value: str) -> str:
@@ -65,7 +98,7 @@ def network(otherwise: str, **options: Any) -> Decorator:
         "--model",
         type=_network_name,
         metavar="NAME[:KEY=VALUE,...]",
-        help=f"The network: {', '.join(ARCHITECTURES)}, with any settings as in rnn:cell=gru. Default: {otherwise}.",
+        help=f"The network: {', '.join(NETWORK_NAMES)}, with any settings as in rnn:cell=gru. Default: {otherwise}.",
         **options,
     )
 
@@ -103,7 +136,7 @@ selection = together(
     click.option(
         "--protocol",
         metavar="FILE|PRESET",
-        help="Timings from a table, a Camino scheme or a preset (prostate20, brain153).",
+        help="Timings from a table, a Camino scheme or a preset (prostate20, brain153, neck12).",
     ),
 )
 preparation = together(
@@ -121,13 +154,13 @@ preparation = together(
 training = together(
     click.option("--bids", type=DATASET, help="Take the protocol from this dataset."),
     selection,
-    signal_model(verdict_only=True),
+    physics(with_adc=False),
     click.option(
         "--recipe",
         type=click.Choice(RECIPES),
         default=RECIPES[0],
         show_default=True,
-        help="How to train: ours, or the benchmark paper's, which takes hours at full size.",
+        help="How to train: our way, or as in the network's paper, which can take hours.",
     ),
     _count("samples", "Simulated voxels, of which a fifth are held out."),
     _count("epochs", "Passes over them."),
@@ -139,7 +172,7 @@ training = together(
 fitting = together(
     click.argument("bids", type=DATASET),
     click.argument("out", type=OUTPUT_FOLDER),
-    signal_model(),
+    physics(),
     preparation,
     device,
     seed,

@@ -17,7 +17,7 @@ class LogLinearFitter(Fitter):
 
     def __init__(self, model: SignalModel, protocol: Protocol, like: Tensor) -> None:
         super().__init__(model, protocol, like)
-        groups = adc_groups(protocol)
+        groups = adc_groups(model, protocol)
         self._volumes = np.concatenate(groups).tolist()
         self._members = like.new_tensor(np.stack([np.isin(self._volumes, group) for group in groups]))
         self._b = like.new_tensor(protocol.b[self._volumes])

@@ -58,23 +58,33 @@ class Fitter(ABC):
         return maps
 
 
-class VerdictFitter(Fitter):
+class CompartmentFitter(Fitter):
     """Normalises, leaves the parameters to `estimate`, and adds the maps that follow from them."""
 
     def __init__(self, model: SignalModel, protocol: Protocol, like: Tensor) -> None:
         super().__init__(model, protocol, like)
-        self.normaliser = Normaliser(protocol, like)
+        self.normaliser = Normaliser(model, protocol, like)
         self.equation = SignalEquation(model, self.normaliser.weighted, like)
 
     @abstractmethod
     def estimate(self, voxels: Voxels) -> Values: ...
+
+    @torch.inference_mode()
+    def estimate_all(self, voxels: Voxels) -> Values:
+        """The same for any number of voxels, from the CPU and back, on one thread."""
+        with single_threaded():
+            pieces = zip(*(part.split(self.chunk_size()) for part in voxels), strict=True)
+            found = [self.estimate(Voxels(*(part.to(self.like) for part in piece))) for piece in pieces]
+        return {name: torch.cat([values[name] for values in found]).cpu() for name in found[0]}
 
     def __call__(self, raw: Tensor, sigma: Tensor) -> Values:
         usable = raw.sum(1).isfinite() & self.normaliser.has_b0s(raw)
         raw[(~usable).nonzero()[:, 0]] = 1
         voxels = self.normaliser(raw, sigma)
         values = self.estimate(voxels)
-        predicted = self.equation(values)
+        predicted = self.equation.scaled(values, voxels.signal)
+        if self.model.is_ivim:
+            values["s0"] = values["s0"] * self.normaliser.first_b0(raw)
         usable &= ~has_dropouts(voxels.signal, predicted, voxels.noise)
         chi2 = reduced_misfit(voxels.signal, predicted, voxels.noise, self.model.unknowns)
         unexplained = chi2 > highest_explained_misfit(voxels.noise, self.model.unknowns)

@@ -1,50 +1,110 @@
-"""From options to a fitter."""
+"""From options to a fitter, with the network or the priors that it needs."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from verdictmri.errors import InputError, blaming
+from verdictmri.errors import InputError, listing
 from verdictmri.fitting.adc import LogLinearFitter
+from verdictmri.fitting.amico import AmicoFitter
 from verdictmri.fitting.base import Fitter
+from verdictmri.fitting.bayes import IvimPosterior, ProstatePosterior
 from verdictmri.fitting.neural import NetworkFitter
 from verdictmri.fitting.nlls import BatchedLeastSquares, ScipyLeastSquares
 from verdictmri.fitting.options import FitOptions
-from verdictmri.networks.store import find_or_train
+from verdictmri.fitting.study_priors import FEWEST_VOXELS, Priors
+from verdictmri.networks.self_supervision import Sample, pooled, train_on_study
+from verdictmri.networks.store import find_or_make, find_or_train
 from verdictmri.networks.weights import Weights
 from verdictmri.physics.models import SignalModel
+from verdictmri.physics.normalisation import Voxels
 from verdictmri.physics.protocol import Protocol
-from verdictmri.runtime import choose_device
+from verdictmri.runtime import choose_device, log
+
+Learned = Weights | Priors
+Study = Callable[[], list[Sample]]  # called only if something must be learned from it
+
+_VOXELS_FOR_PRIORS = 5000
 
 
-def choose_weights(
-    options: FitOptions, model: SignalModel, protocol: Protocol, study: Path | None = None
-) -> Weights | None:
-    """The network that the method needs, if any. It is trained if neither the folder `study` nor the cache has it."""
-    if options.method != "dl":
-        return None
+def with_network_of_weights(options: FitOptions) -> FitOptions:
+    """A weights file decides which network it is, and so what the maps are called."""
     if not options.weights:
-        return find_or_train(model, protocol, options.recipe, choose_device(options.device), study)
-    weights = given_weights(options.weights, options)
-    with blaming(options.weights):
-        weights.network.require_match(model, protocol)
-    return weights
-
-
-def given_weights(path: Path, options: FitOptions) -> Weights:
-    weights = Weights.read(path)
-    recipe = weights.network.recipe
+        return options
+    recipe = Weights.read(options.weights).network.recipe
     if options.model not in (None, recipe.architecture, recipe.network):
-        raise InputError(f"{path}: holds a {recipe.network}, but the model chosen is {options.model}. Leave that out.")
-    return weights
+        raise InputError(f"{options.weights}: holds a {recipe.network}, not a {options.model}. Leave out the model.")
+    return replace(options, model=recipe.network, self_supervised=options.self_supervised or recipe.self_supervised)
 
 
-def make_fitter(options: FitOptions, model: SignalModel, protocol: Protocol, weights: Weights | None) -> Fitter:
+def choose_learned(
+    options: FitOptions, model: SignalModel, protocol: Protocol, study: Study, kept: Path | None = None
+) -> Learned | None:
+    """What the method needs, if anything. What is learned from a study is looked for, and put, in the folder `kept`."""
+    if options.method == "dl":
+        return _weights(options, model, protocol, study, kept)
+    if options.method != "bayes" or not model.is_ivim:
+        return None
+    if options.priors:
+        _require_match(priors := Priors.read(options.priors), options.priors, model, protocol)
+        return priors
+
+    def first_pass() -> Priors:
+        return learn_priors(model, protocol, pooled(study()), choose_device(options.device))
+
+    return find_or_make(
+        [kept] if kept else [], "bayes_ivim", Priors.read, lambda p: not p.mismatches(model, protocol), first_pass
+    )
+
+
+def learn_priors(model: SignalModel, protocol: Protocol, sample: Sample, device: torch.device) -> Priors:
+    fitter = IvimPosterior(model, protocol, torch.zeros((), device=device), None)
+    estimates = fitter.estimate_all(Voxels(*(part[:_VOXELS_FOR_PRIORS] for part in sample.voxels)))
+    priors = Priors.fitted_to({name: values.numpy() for name, values in estimates.items()}, model, protocol)
+    if not priors.distributions:
+        log.warning("The priors stay uniform: at least %d voxels are needed to learn them.", FEWEST_VOXELS)
+    return priors
+
+
+def _weights(options: FitOptions, model: SignalModel, protocol: Protocol, study: Study, kept: Path | None) -> Weights:
+    recipe, device, start = options.recipe, choose_device(options.device), None
+    if options.weights:
+        _require_match(start := Weights.read(options.weights), options.weights, model, protocol)
+        if start.network.recipe.self_supervised or not recipe.self_supervised:
+            return start
+        recipe = replace(start.network.recipe, seed=options.seed, self_supervised=True, start=start.sha256)
+    elif not recipe.self_supervised:
+        return find_or_train(model, protocol, recipe, device, kept)
+
+    def learn() -> Weights:
+        supervised = replace(recipe, self_supervised=False)
+        first = start or (None if recipe.is_ivim_net else find_or_train(model, protocol, supervised, device))
+        return Weights.of(train_on_study(model, protocol, recipe, device, study(), first.network if first else None)[0])
+
+    # Never the shared cache: this network holds what it learned of one study's patients.
+    name = f"{recipe.architecture}_{model.name}"
+    return find_or_make([kept] if kept else [], name, Weights.read, lambda w: w.serves(recipe, model, protocol), learn)
+
+
+def _require_match(learned: Learned, path: Path, model: SignalModel, protocol: Protocol) -> None:
+    if found := learned.mismatches(model, protocol):
+        raise InputError(f"{path}: is for other data: {listing(found, 6)}. Without this file, one is made for these.")
+
+
+def make_fitter(options: FitOptions, model: SignalModel, protocol: Protocol, learned: Learned | None) -> Fitter:
     like = torch.zeros((), dtype=torch.float32, device=choose_device(options.device))
-    if weights:
-        return NetworkFitter(model, protocol, like, weights.network)
-    if not model.is_verdict:
+    if isinstance(learned, Weights):
+        return NetworkFitter(model, protocol, like, learned.network)
+    if not model.compartments:
         return LogLinearFitter(model, protocol, like)
+    if options.method == "amico":
+        return AmicoFitter(model, protocol, like)
+    if options.method == "bayes":
+        return (
+            IvimPosterior(model, protocol, like, learned) if model.is_ivim else ProstatePosterior(model, protocol, like)
+        )
     if options.solver == "scipy":
         return ScipyLeastSquares(model, protocol, like.cpu().double(), options.noise_model)
     return BatchedLeastSquares(model, protocol, like, options.noise_model)

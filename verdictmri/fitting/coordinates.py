@@ -1,4 +1,4 @@
-"""The space that least squares searches: a box, in which every point is a valid set of parameters."""
+"""The space searched for a model with an axis: a box, in which every point is a valid set of parameters."""
 
 import math
 
@@ -10,7 +10,7 @@ from verdictmri.physics.models import SignalModel
 
 
 class Coordinates:
-    """Points are (voxels, unknowns).
+    """Points are (unknowns, voxels).
 
     Each fraction takes a share, from 0 to 1, of what the previous ones left. Each other scalar runs from 0 to 1
     between its bounds. The axis has a free longitude and latitude in a frame of the voxel's own, whose first row is
@@ -19,27 +19,26 @@ class Coordinates:
 
     def __init__(self, model: SignalModel) -> None:
         self.model = model
-        self.low = [0.0] * model.free_scalars + [-math.inf] * 2 * model.has_axis
-        self.high = [1.0] * model.free_scalars + [math.inf] * 2 * model.has_axis
+        others = len(model.scalars) - 2
+        self.low = [model.blood[0], *[0.0] * others, -math.inf, -math.inf]
+        self.high = [model.blood[1], *[1.0] * others, math.inf, math.inf]
 
     def index(self, name: str) -> int:
         """The coordinate of a scalar other than a fraction."""
         return self.model.scalars.index(name) - 1
 
-    def values(self, points: Tensor, frames: Tensor, tangents: Tangents | None = None) -> Values:
+    def values(self, columns: Tensor, frames: Tensor, tangents: Tangents | None = None) -> Values:
         """The parameters at the points. If `tangents` is given, it is filled with their derivatives."""
-        columns = points.T.contiguous()
         values = self._fractions(columns, tangents) | self._scalars(columns, tangents)
-        if self.model.has_axis:
-            (cos_lon, cos_lat), (sin_lon, sin_lat) = columns[-2:].cos()[..., None], columns[-2:].sin()[..., None]
-            front, side, up = frames.unbind(1)
-            on_equator = cos_lon * front + sin_lon * side
-            values["axis"] = cos_lat * on_equator + sin_lat * up
-            if tangents is not None:
-                tangents["axis"] = {
-                    len(columns) - 2: cos_lat * (cos_lon * side - sin_lon * front),
-                    len(columns) - 1: cos_lat * up - sin_lat * on_equator,
-                }
+        (cos_lon, cos_lat), (sin_lon, sin_lat) = columns[-2:].cos()[..., None], columns[-2:].sin()[..., None]
+        front, side, up = frames.unbind(1)
+        on_equator = cos_lon * front + sin_lon * side
+        values["axis"] = cos_lat * on_equator + sin_lat * up
+        if tangents is not None:
+            tangents["axis"] = {
+                len(columns) - 2: cos_lat * (cos_lon * side - sin_lon * front),
+                len(columns) - 1: cos_lat * up - sin_lat * on_equator,
+            }
         return values
 
     def _fractions(self, columns: Tensor, tangents: Tangents | None) -> Values:
@@ -61,12 +60,10 @@ class Coordinates:
         values: Values = {}
         for p in self.model.parameters:
             index = self.index(p.name)
-            span = math.log(p.high / p.low) if p.searched_in_log else p.high - p.low
-            own = (p.low * (columns[index] * span).exp()) if p.searched_in_log else p.low + columns[index] * span
-            own = own.clamp(p.low, p.high)
+            own = p.at(columns[index])
             values[p.name] = own * values[p.share_of] if p.share_of else own
             if tangents is not None:
-                slope = own * span if p.searched_in_log else torch.full_like(own, span)
+                slope = p.slope(own)
                 tangents[p.name] = {index: slope}
                 if p.share_of:
                     carried = {i: own * other for i, other in tangents[p.share_of].items()}

@@ -5,8 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from verdictmri.fitting.objective import Objective
+from verdictmri.fitting.coordinates import Coordinates
 from verdictmri.physics.axes import frame_around
+from verdictmri.physics.equation import SignalEquation
 from verdictmri.runtime import chunks
 
 Grid = dict[str, tuple[tuple[float, ...], ...]]
@@ -17,30 +18,31 @@ _BLOCK_ELEMENTS = {"cpu": 2**18, "cuda": 2**25}
 
 
 class Dictionary:
-    """For models of three compartments: cells, the outer space around them, and vessels."""
+    """Over cells, the outer space around them, and vessels. Any free water counts as a share of the outer space."""
 
-    def __init__(self, objective: Objective, grid: Grid, summarise: Summarise, like: Tensor) -> None:
-        coordinates = objective.coordinates
-        model = coordinates.model
+    def __init__(self, equation: SignalEquation, grid: Grid, summarise: Summarise, like: Tensor) -> None:
+        model, coordinates = equation.model, Coordinates(equation.model)
+        self._outer = len(model.fractions) - 2  # its coordinate
 
         def points_over(arguments: tuple[str, ...]) -> Tensor:
             """(bands, atoms, unknowns), varying the free scalars among the arguments and otherwise 0."""
-            points = like.new_zeros(1, 1, model.unknowns)
+            points = like.new_zeros(1, 1, len(coordinates.low))
             for name in (name for name in arguments if name in model.scalars):
-                offsets = like.new_zeros(len(grid[name]), len(grid[name][0]), model.unknowns)
-                offsets[..., coordinates.index(name)] = like.new_tensor(grid[name])
+                offsets = like.new_zeros(len(grid[name]), len(grid[name][0]), len(coordinates.low))
+                offsets[..., 1 if name == "ffw" else coordinates.index(name)] = like.new_tensor(grid[name])
                 points = (points[:, None, :, None] + offsets[None, :, None, :]).flatten(2, 3).flatten(0, 1)
             return points
 
         def atoms(points: Tensor, vessels: float, outer: float) -> Tensor:
             flat = points.flatten(0, 1).clone()
-            flat[:, 0], flat[:, 1] = vessels, outer
+            flat[:, 0], flat[:, self._outer] = vessels, outer
             # An axis along none of the usual gradient directions stands for all.
             axis = flat.new_tensor([0.8, 0.48, 0.36]).expand(len(flat), 3)
-            signals = objective.equation(coordinates.values(flat, frame_around(axis)))
+            signals = equation(coordinates.values(flat.T, frame_around(axis)))
             return summarise(signals, axis, torch.ones_like(signals))[0].unflatten(0, points.shape[:2])
 
-        self._cell_points, self._outer_points = (points_over(c.arguments) for c in model.compartments[:2])
+        cells, outer, *_ = model.compartments
+        self._cell_points, self._outer_points = points_over(cells.arguments), points_over((*outer.arguments, "ffw"))
         # With the vascular signal taken off everything, the other two fractions need only sum to at most 1.
         self._vessels = atoms(points_over(()), vessels=1, outer=0)[0, 0]
         # Laid out as (cell band, outer band, cell atom, outer atom, summary).
@@ -58,8 +60,10 @@ class Dictionary:
         outer_bands, outer_atoms, _ = self._outer_points.shape
         points = self._cell_points[regions // outer_bands, pair // outer_atoms]
         points += self._outer_points[regions % outer_bands, pair % outer_atoms]
+        water = fee * points[..., 1] * (self._outer > 1)
+        points[..., 0], points[..., 1] = (1 - fic - fee).clamp(0, 0.98), water / (fic + fee + 1e-9)
         # A compartment that starts empty has no gradient in its other parameters.
-        points[..., 0], points[..., 1] = (1 - fic - fee).clamp(0, 0.98), (fee / (fic + fee + 1e-9)).clamp(0.02, 0.98)
+        points[..., self._outer] = ((fee - water) / (fic + fee - water + 1e-9)).clamp(0.02, 0.98)
         return points.nan_to_num_(0.5)
 
     def _best_pairs(self, summary: Tensor, weights: Tensor) -> tuple[Tensor, ...]:

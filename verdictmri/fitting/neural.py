@@ -4,8 +4,7 @@ from copy import deepcopy
 
 from torch import Tensor
 
-from verdictmri.fitting.base import VerdictFitter
-from verdictmri.networks.features import Features
+from verdictmri.fitting.base import CompartmentFitter
 from verdictmri.networks.network import Network
 from verdictmri.physics.equation import Values
 from verdictmri.physics.models import SignalModel
@@ -13,10 +12,10 @@ from verdictmri.physics.normalisation import Voxels
 from verdictmri.physics.protocol import Protocol
 
 
-class NetworkFitter(VerdictFitter):
+class NetworkFitter(CompartmentFitter):
     def __init__(self, model: SignalModel, protocol: Protocol, like: Tensor, network: Network) -> None:
         super().__init__(model, protocol, like)
-        self._features = Features(model, self.normaliser.weighted, like)
+        self._features = network.features(self.normaliser.weighted, like)
         self._network = deepcopy(network).to(like.device)
 
     def estimate(self, voxels: Voxels) -> Values:

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from verdictmri.fitting import levenberg_marquardt
-from verdictmri.fitting.base import VerdictFitter
-from verdictmri.fitting.objective import Objective
+from verdictmri.fitting.base import CompartmentFitter
+from verdictmri.fitting.objective import Targets, VolumeProblem
+from verdictmri.fitting.separable import Separable, ShellProblem
 from verdictmri.fitting.starts import Starts
 from verdictmri.physics.equation import Values
 from verdictmri.physics.models import SignalModel
@@ -20,26 +21,38 @@ from verdictmri.voxel_table import VoxelTable
 _FIRST_STARTS = 4
 
 
-class LeastSquares(VerdictFitter):
+class LeastSquares(CompartmentFitter):
     def __init__(self, model: SignalModel, protocol: Protocol, like: Tensor, noise_model: str) -> None:
         super().__init__(model, protocol, like)
-        self.objective = Objective(self.equation, noise_model)
-        self.starts = Starts(self.objective, self.normaliser.weighted, like)
+        self.noise_model, weighted = noise_model, self.normaliser.weighted
+        self._search = Starts(self.equation, weighted, like) if model.has_axis else Separable(model, weighted, like)
+
+    def problem(self, voxels: Voxels, targets: Targets) -> tuple[VolumeProblem | ShellProblem, Tensor]:
+        """What to minimise, and the starting points (unknowns, voxels, starts), the most promising first."""
+        if isinstance(self._search, Starts):
+            frames, starts = self._search(voxels, targets)
+            return VolumeProblem(self.equation, targets, frames), starts.permute(2, 0, 1)
+        summary, scatter = self._search.summary(targets)
+        return ShellProblem(self._search, summary, scatter), self._search.search(summary)[..., None]
 
 
 class BatchedLeastSquares(LeastSquares):
-    chunk_elements = {"cpu": 2**20, "cuda": 2**25}  # noqa: RUF012
+    def chunk_size(self) -> int:
+        """Large, since each chunk ends with many steps for a few slow voxels."""
+        return super().chunk_size() * (1 if self.like.is_cuda else 2 if self.model.has_axis else 8)
 
     def estimate(self, voxels: Voxels) -> Values:
-        targets, starts = self.starts(voxels)
-        points, costs = levenberg_marquardt.minimise(self.objective, targets, starts[:, :_FIRST_STARTS])
-        # A cost that noise cannot account for hints at a better minimum elsewhere: try the remaining starts there.
-        explained = 2 * (voxels.noise * targets.weight).square().sum(1) + 1e-11 * targets.weight.square().sum(1)
-        doubtful = (costs > explained).nonzero()[:, 0]
-        if len(doubtful) and starts.shape[1] > _FIRST_STARTS:
-            more = torch.cat([points[doubtful, None], starts[doubtful, _FIRST_STARTS:]], dim=1)
-            points[doubtful] = levenberg_marquardt.minimise(self.objective, targets.take(doubtful), more)[0]
-        return self.objective.coordinates.values(points, targets.frames)
+        targets = Targets.of(voxels, self.noise_model)
+        problem, starts = self.problem(voxels, targets)
+        everyone = torch.arange(starts.shape[1], device=starts.device)
+        points, costs = levenberg_marquardt.minimise(problem, everyone, starts[..., :_FIRST_STARTS])
+        if starts.shape[2] > _FIRST_STARTS:
+            # A cost that noise cannot account for hints at a better minimum elsewhere: try the other starts there.
+            explained = 2 * (voxels.noise * targets.weight).square().sum(1) + 1e-11 * targets.weight.square().sum(1)
+            if len(doubtful := everyone[costs > explained]):
+                more = torch.cat([points[:, doubtful, None], starts[:, doubtful, _FIRST_STARTS:]], dim=2)
+                points[:, doubtful] = levenberg_marquardt.minimise(problem, doubtful, more)[0]
+        return problem.values(points)
 
 
 class ScipyLeastSquares(LeastSquares):
@@ -68,6 +81,5 @@ class ScipyLeastSquares(LeastSquares):
     def estimate(self, voxels: Voxels) -> Values:
         from verdictmri.fitting.scipy_solver import minimise
 
-        targets, starts = self.starts(voxels)
-        points = self._run(minimise, self.objective, targets, starts)
-        return self.objective.coordinates.values(points, targets.frames)
+        problem, starts = self.problem(voxels, Targets.of(voxels, self.noise_model))
+        return problem.values(self._run(minimise, problem, starts))

@@ -8,21 +8,20 @@ import torch
 from scipy.optimize import least_squares
 from torch import Tensor
 
-from verdictmri.fitting.objective import Objective, Targets
+from verdictmri.fitting.levenberg_marquardt import Problem
 
 _DIFFERENCE_STEP = 1e-7
 
 
 @torch.inference_mode()
-def minimise(objective: Objective, targets: Targets, starts: Tensor) -> Tensor:
-    """Descend from each voxel's best start; `starts` is (voxels, starts, unknowns)."""
-    voxels = torch.arange(len(starts))[:, None]
-    return torch.stack([_one_voxel(objective, targets.take(voxel), starts[voxel][0]) for voxel in voxels])
+def minimise(problem: Problem, starts: Tensor) -> Tensor:
+    """Descend from each voxel's best start; `starts` is (unknowns, voxels, starts)."""
+    return torch.stack([_one_voxel(problem, torch.tensor([n]), own.T) for n, own in enumerate(starts.unbind(1))], dim=1)
 
 
-def _one_voxel(objective: Objective, target: Targets, starts: Tensor) -> Tensor:
+def _one_voxel(problem: Problem, voxel: Tensor, starts: Tensor) -> Tensor:
     def residuals(points: np.ndarray) -> np.ndarray:
-        return objective.residuals(torch.from_numpy(points), target).numpy()
+        return problem.residuals(torch.from_numpy(points).T, voxel).numpy()
 
     def jacobian(point: np.ndarray) -> np.ndarray:
         # All differences in one call, which costs no more than one of them.
@@ -30,6 +29,7 @@ def _one_voxel(objective: Objective, target: Targets, starts: Tensor) -> Tensor:
         rows = residuals(np.vstack([point, point + np.diag(steps)]))
         return (rows[1:] - rows[0]).T / steps
 
-    start = starts.numpy()[np.square(residuals(starts.numpy())).sum(1).argmin()]
-    bounds = (objective.coordinates.low, objective.coordinates.high)
+    candidates = starts.numpy().clip(problem.low, problem.high)
+    start = candidates[np.square(residuals(candidates)).sum(1).argmin()]
+    bounds = problem.low, np.maximum(problem.high, np.add(problem.low, 1e-12))  # scipy wants room in a fixed fraction
     return torch.from_numpy(least_squares(lambda point: residuals(point[None])[0], start, jacobian, bounds).x)

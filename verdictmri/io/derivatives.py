@@ -19,7 +19,7 @@ from verdictmri.physics.models import SignalModel, quantity
 BIDS_VERSION = "1.11.0"
 DESCRIPTION = "dataset_description.json"
 SCRATCH = ".verdictmri"
-NETWORKS = "networks"
+NETWORKS, PRIORS = "networks", "priors"
 
 
 def dataset_description(name: str, raw: str | None) -> dict[str, Any]:

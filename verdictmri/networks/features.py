@@ -16,14 +16,15 @@ class Features:
     serves every pose of the head, and treats every axis alike.
     """
 
-    def __init__(self, model: SignalModel, protocol: Protocol, like: Tensor) -> None:
+    def __init__(self, model: SignalModel, protocol: Protocol, like: Tensor, with_noise: bool = True) -> None:
+        self._with_noise = with_noise
         self._shells = ShellSummary(protocol, like)
         self._orientation = Orientation(protocol, like) if model.has_axis else None
 
     def __call__(self, voxels: Voxels) -> tuple[Tensor, Tensor | None]:
         """The features, scaled so that each varies about as much as a signal does, and the axis."""
         mean, noise = self._shells.mean(voxels.signal), self._shells.mean(voxels.noise)
-        parts, axis = [mean, 0.1 * (noise.clamp_max(1) + 0.003).log()], None
+        parts, axis = [mean, 0.1 * (noise.clamp_max(1) + 0.003).log()] if self._with_noise else [mean], None
         if self._orientation:
             axis = self._orientation.axis(voxels.signal, noise)
             profile = self._orientation.profile(voxels.signal, mean, axis)

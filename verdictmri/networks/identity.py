@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from verdictmri.errors import listing
-from verdictmri.physics.echoes import echo_labels
+from verdictmri.physics.echoes import echo_labels, fitted_volumes
 from verdictmri.physics.models import SignalModel
 from verdictmri.physics.protocol import TIMING_SYMBOLS, TIMING_TOLERANCES_MS, Protocol, b_jitter
 
@@ -17,8 +17,8 @@ _TURN_DEGREES = 7.0  # how far motion correction may have turned each direction
 @dataclass(frozen=True)
 class ShellIdentity:
     b: float
-    small_delta_ms: float
-    big_delta_ms: float
+    small_delta_ms: float | None
+    big_delta_ms: float | None
     te_ms: float | None
     echo: int  # equal for shells of one echo time
     b0s: int  # at that echo time, in all series
@@ -29,7 +29,7 @@ class ShellIdentity:
 
     @property
     def timings(self) -> list[float]:
-        return [self.small_delta_ms, self.big_delta_ms, np.nan if self.te_ms is None else self.te_ms]
+        return [np.nan if timing is None else timing for timing in (self.small_delta_ms, self.big_delta_ms, self.te_ms)]
 
 
 @dataclass(frozen=True)
@@ -39,22 +39,20 @@ class ProtocolIdentity:
     @classmethod
     def of(cls, protocol: Protocol, model: SignalModel) -> "ProtocolIdentity":
         """The same for any order of the volumes, and any way to split them into series."""
-        labels = echo_labels(protocol)
+        (order, seen), labels = fitted_volumes(model, protocol), echo_labels(protocol)
+        # IVIM fits its b0s as a shell, unless the range of b leaves them to give only the scale.
+        scaling = (
+            (protocol.stated_bvals == 0) & ~np.isin(range(len(protocol)), order) if model.is_ivim else protocol.is_b0
+        )
+        labels = labels * model.is_verdict
         numbers: dict[int, int] = {}
         shells = []
-        for shell in protocol.shells:
-            label = labels[shell.volumes[0]]
-            shells.append(
-                ShellIdentity(
-                    round(shell.b, 1),
-                    shell.small_delta_ms,
-                    shell.big_delta_ms,
-                    None if np.isnan(shell.te_ms) else shell.te_ms,
-                    numbers.setdefault(label, len(numbers)),
-                    int((protocol.is_b0 & (labels == label)).sum()),
-                    sorted((np.round(shell.directions * model.has_axis, 4) + 0.0).tolist()),
-                )
-            )
+        for shell in seen.shells:
+            label = labels[order[shell.volumes[0]]]
+            small_delta, big_delta, te = (None if np.isnan(timing) else timing for timing in shell.timings)
+            echo, b0s = numbers.setdefault(label, len(numbers)), int((scaling & (labels == label)).sum())
+            directions = sorted((np.round(shell.directions * model.has_axis, 4) + 0.0).tolist())
+            shells.append(ShellIdentity(round(shell.b, 1), small_delta, big_delta, te, echo, b0s, directions))
         return cls(shells)
 
     @classmethod
@@ -72,17 +70,29 @@ class ProtocolIdentity:
         rows = []
         for series, shells in enumerate(parts):
             at_echo = sum(len(s.directions) for s in self.shells if s.echo == shells[0].echo)
-            b0s = max(1, round(shells[0].b0s * sum(len(s.directions) for s in shells) / at_echo))
+            b0s = max(min(1, shells[0].b0s), round(shells[0].b0s * sum(len(s.directions) for s in shells) / at_echo))
             rows += [(0, 0, 0, 0, *shells[0].timings, series)] * b0s
             rows += [(s.b, *direction, *s.timings, series) for s in shells for direction in s.directions]
         table = np.array(rows)
         return Protocol(table[:, 0], table[:, 1:4], table[:, 4], table[:, 5], table[:, 6], table[:, 7])
 
+    def mismatches(self, described: dict[str, Any], model: SignalModel, protocol: Protocol) -> list[str]:
+        """Why what was made for this identity and the `described` signal model cannot serve a scan; empty if it can."""
+        chosen = model.describe()
+        for key, what in {
+            "Name": "signal model",
+            "Constants": "constants",
+            "Bounds": "bounds",
+            "BRange": "range of b",
+        }.items():
+            if described.get(key) != chosen.get(key):
+                return [f"it was made with the {what} {described.get(key)}, not {chosen.get(key)}"]
+        return self.differences(ProtocolIdentity.of(protocol, model))
+
     def differences(self, scan: "ProtocolIdentity") -> list[str]:
-        """Why a network for this identity cannot serve the scan; empty if it can."""
         if len(self.shells) != len(scan.shells):
             return [
-                f"the network has {len(self.shells)} shells ({listing(self.shells, 20)}), "
+                f"it has {len(self.shells)} shells ({listing(self.shells, 20)}), "
                 f"the data {len(scan.shells)} ({listing(scan.shells, 20)})"
             ]
         found = []
@@ -94,7 +104,7 @@ class ProtocolIdentity:
                 ("the number of b0s", ours.b0s, theirs.b0s, 0),
             ]
             found += [
-                f"at {ours}, {name} is {trained:g} for the network and {given:g} in the data"
+                f"at {ours}, {name} is {trained:g} in the file and {given:g} in the data"
                 for name, trained, given, tolerance in comparisons
                 if abs(trained - given) > tolerance
             ]

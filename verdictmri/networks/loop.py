@@ -20,7 +20,7 @@ def seeded(device: torch.device, *seeds: int) -> Iterator[None]:
     """Seed what layers draw from, and leave the caller's random numbers as they were."""
     with (
         torch.random.fork_rng(devices=[device] * (device.type == "cuda")),
-        torch.backends.cudnn.flags(enabled=True, deterministic=True),
+        torch.backends.cudnn.flags(enabled=torch.backends.cudnn.enabled, deterministic=True),
     ):
         seed = int(np.random.SeedSequence(seeds).generate_state(1)[0])
         torch.default_generator.manual_seed(seed)
@@ -42,7 +42,13 @@ def optimise(
 ) -> list[Round]:
     """Train the module in place on batches of the numbers below `samples`, and return its learning curve."""
     device = next(module.parameters()).device
-    optimiser = torch.optim.AdamW(module.parameters(), betas=plan.betas, weight_decay=plan.weight_decay, fused=True)
+    optimiser = torch.optim.Adam(
+        module.parameters(),
+        betas=plan.betas,
+        weight_decay=plan.weight_decay,
+        decoupled_weight_decay=plan.decoupled,
+        fused=True,
+    )
     state = State([], module.state_dict(), {}, {})
     if checkpoint and (saved := checkpoint.load()):
         state = saved

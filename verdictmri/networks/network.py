@@ -3,12 +3,13 @@
 import torch
 from torch import Tensor, nn
 
-from verdictmri.errors import InputError, listing
 from verdictmri.networks.architectures.base import perceptron
+from verdictmri.networks.architectures.ivim_net import IvimNet
+from verdictmri.networks.features import Features
 from verdictmri.networks.identity import ProtocolIdentity
 from verdictmri.networks.recipe import Recipe
 from verdictmri.networks.regressor import Regressor
-from verdictmri.physics.equation import Values
+from verdictmri.physics.equation import Values, with_blood
 from verdictmri.physics.models import SignalModel
 from verdictmri.physics.protocol import Protocol
 from verdictmri.simulation.paper_targets import PaperTargets
@@ -20,7 +21,8 @@ class Network(nn.Module):
     """Features in; the model's scalars and their standard deviations out.
 
     The deviations come from `spread`, a small network of its own that is trained afterwards on the regressor's
-    errors. So it serves any architecture, and costs the estimates nothing.
+    errors. So it serves any architecture, and costs the estimates nothing. A self-supervised network has no
+    truth to learn its errors from, and so gives none.
     """
 
     spread_scale: Tensor
@@ -28,12 +30,18 @@ class Network(nn.Module):
     def __init__(self, model: SignalModel, identity: ProtocolIdentity, recipe: Recipe, regressor: Regressor) -> None:
         super().__init__()
         self.model, self.identity, self.recipe, self.regressor = model, identity, recipe, regressor
-        seen = regressor.whitening.shape[1] + len(regressor.target_mean)
-        self.spread = perceptron([seen, _SPREAD_WIDTH, _SPREAD_WIDTH, len(model.scalars)], "relu")
-        self.register_buffer("spread_scale", torch.ones(len(model.scalars)))
+        if not recipe.self_supervised:
+            seen = regressor.whitening.shape[1] + len(regressor.target_mean)
+            self.spread = perceptron([seen, _SPREAD_WIDTH, _SPREAD_WIDTH, len(model.free)], "relu")
+            self.register_buffer("spread_scale", torch.ones(len(model.free)))
+
+    def features(self, protocol: Protocol, like: Tensor) -> Features:
+        return Features(self.model, protocol, like, with_noise=not self.recipe.is_ivim_net)
 
     def forward(self, features: Tensor) -> Values:
         values, evidence = self.estimate(self.regressor.whiten(features))
+        if self.recipe.self_supervised:
+            return values
         deviations = (self.log_spread(evidence).exp_() * self.spread_scale).T
         return values | dict(zip(self.model.deviations, deviations, strict=True))
 
@@ -41,6 +49,9 @@ class Network(nn.Module):
         """From whitened inputs: the scalars, within the model's bounds, and what `spread` is shown."""
         standardised = self.regressor.standardised(inputs)
         outputs, evidence = self.regressor.unscale(standardised), torch.cat([inputs, standardised], dim=1)
+        if isinstance(self.regressor.body, IvimNet):
+            values = self.regressor.body.values(outputs, self.model)
+            return values | {"ft": 1 - values["fp"]}, evidence
         if self.recipe.is_paper:
             return PaperTargets(self.model, with_angles=False).values(outputs), evidence
         outputs = outputs.T.contiguous()
@@ -49,20 +60,8 @@ class Network(nn.Module):
         for p, output in zip(self.model.parameters, outputs[len(fractions) :], strict=True):
             unit = values[p.share_of] if p.share_of else 1.0
             values[p.name] = (output / unit).clamp(p.low, p.high) * unit
-        return values, evidence
+        return with_blood(self.model, values), evidence
 
     def log_spread(self, evidence: Tensor) -> Tensor:
         """ln(SD / `spread_scale`). The limits keep it sensible far from any training signal."""
         return self.spread(evidence).clamp(-7, 3)
-
-    def mismatches(self, model: SignalModel, protocol: Protocol) -> list[str]:
-        if model.name != self.model.name:
-            return [f"the network is for {self.model.name}, and the signal model chosen is {model.name}"]
-        return self.identity.differences(ProtocolIdentity.of(protocol, model))
-
-    def require_match(self, model: SignalModel, protocol: Protocol) -> None:
-        if found := self.mismatches(model, protocol):
-            raise InputError(
-                f"These weights are for other data: {listing(found, 6)}. Leave out --weights to train a network "
-                "for this protocol."
-            )

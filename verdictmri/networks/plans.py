@@ -10,6 +10,7 @@ from verdictmri.networks.recipe import Recipe
 
 HELD_OUT_SHARE = 0.2
 _SAMPLES_PER_STEP, _VOLUMES_PER_STEP = 90, 27_000  # the second limits the time spent simulating a very long protocol
+_FINE_TUNING_STEPS = 1000
 _ROUNDS, _WARM_UP_SHARE = 20, 0.03
 
 
@@ -25,6 +26,7 @@ class Plan:
     betas: tuple[float, float]
     validated: int | None  # how many of the held-out samples; None for all
     patience: int | None = None  # stop after so many rounds without gain, and keep the best weights
+    decoupled: bool = True  # weight decay as in AdamW, rather than added to the gradient
 
 
 def network_settings(recipe: Recipe) -> dict[str, Any]:
@@ -46,6 +48,17 @@ def plan_for(recipe: Recipe, training_samples: int) -> Plan:
     tuning = body_class(recipe.architecture).tuning
     steps = math.ceil(recipe.epochs * training_samples / tuning.batch) if recipe.epochs else recipe.steps
     return quick_plan(steps or tuning.steps, tuning.batch, tuning.learning_rate)
+
+
+def self_supervised_plan(recipe: Recipe, training_samples: int) -> Plan:
+    if not recipe.is_ivim_net:
+        return quick_plan(_FINE_TUNING_STEPS, batch=256, peak=5e-4)
+    if not recipe.is_paper:
+        return plan_for(recipe, training_samples)
+    steps, rounds = math.ceil(training_samples / 128), recipe.epochs or 1000
+    if recipe.architecture == "ivim-net":
+        return Plan(rounds, steps, 128, lambda _: 1e-3, 0, (0.9, 0.999), None, patience=10)
+    return Plan(rounds, min(steps, 1024), 128, lambda _: 5e-3, 1e-4, (0.9, 0.999), None, patience=4, decoupled=False)
 
 
 def quick_plan(steps: int, batch: int, peak: float) -> Plan:

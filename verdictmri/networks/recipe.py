@@ -15,6 +15,8 @@ ARCHITECTURES = {
     "moe": "MixtureOfExperts",
     "tabnet": "TabNet",
 }
+IVIM_NETWORKS = {"ivim-net": "IvimNet", "ivim-net-mod": "IvimNetMod"}
+NETWORK_NAMES = (*ARCHITECTURES, *IVIM_NETWORKS)
 RECIPES = ("default", "paper")
 LIMITS = {"steps": (1, 200_000), "samples": (100, 10_000_000), "epochs": (1, 10_000), "seed": (0, 2**32 - 1)}
 
@@ -29,10 +31,13 @@ class Recipe:
     samples: int | None = None
     steps: int | None = None
     epochs: int | None = None
+    self_supervised: bool = False  # trained, or trained further, on a study's own voxels
+    start: str | None = None  # the checksum of weights that were given to go on from
 
     def __post_init__(self) -> None:
-        if self.architecture not in ARCHITECTURES:
-            raise InputError(f"There is no network '{self.architecture}'. Choose from: {', '.join(ARCHITECTURES)}.")
+        if self.architecture not in NETWORK_NAMES:
+            raise InputError(f"There is no network '{self.architecture}'. Choose from: {', '.join(NETWORK_NAMES)}.")
+        object.__setattr__(self, "self_supervised", self.self_supervised or self.is_ivim_net)
         if not all(self.settings.values()):
             raise InputError(f"Write the settings of '{self.network}' as NAME=VALUE, as in rnn:cell=gru,layers=1.")
         if self.name not in RECIPES:
@@ -46,6 +51,10 @@ class Recipe:
     @property
     def is_paper(self) -> bool:
         return self.name == "paper"
+
+    @property
+    def is_ivim_net(self) -> bool:
+        return self.architecture in IVIM_NETWORKS
 
     @property
     def architecture(self) -> str:

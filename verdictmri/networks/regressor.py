@@ -38,7 +38,7 @@ class Regressor(nn.Module):
             self.whitening.copy_(torch.diag(1 / features.std(0).clamp_min(0.01)))
         self.feature_mean.copy_(features.mean(0))
         self.target_mean.copy_(targets.mean(0))
-        self.target_scale.copy_(targets.std(0))
+        self.target_scale.copy_(targets.std(0).clamp_min(1e-3))  # a fixed parameter does not vary
 
     def whiten(self, features: Tensor) -> Tensor:
         return (features - self.feature_mean) @ self.whitening

@@ -55,12 +55,15 @@ def train(
     with single_threaded(), seeded(device, recipe.seed):
         generator = torch.Generator(device).manual_seed(recipe.seed)
         features, values = training_set(model, identity, samples, generator, paper_prior=recipe.is_paper)
-        truth = torch.stack([values[name] for name in model.scalars], dim=1)
-        targets = PaperTargets(model, with_angles=False).targets(values) if recipe.is_paper else truth
+        targets = torch.stack([values[name] for name in model.scalars], dim=1)
+        if recipe.is_paper:
+            targets = PaperTargets(model, with_angles=False).targets(values)
         regressor, curve = _fit_regressor(features, targets, recipe, checkpoint, disturbed=not recipe.is_paper)
         network = Network(model, identity, recipe, regressor).to(device)
         held_out = int(HELD_OUT_SHARE * samples)
-        _fit_spread(network, regressor.whiten(features[:held_out]), truth[:held_out])
+        _fit_spread(
+            network, regressor.whiten(features[:held_out]), {name: values[name][:held_out] for name in model.free}
+        )
     if checkpoint and progress and not progress.keep:
         checkpoint.path.unlink(missing_ok=True)
     return network.cpu().eval().requires_grad_(False), curve
@@ -86,7 +89,7 @@ def training_set(
     model: SignalModel, identity: ProtocolIdentity, samples: int, generator: torch.Generator, paper_prior: bool = False
 ) -> tuple[Tensor, Values]:
     """Features and true parameters of simulated voxels, over the variants of a protocol that share a network."""
-    layouts = [identity.protocol(series_per_shell) for series_per_shell in (False, True)]
+    layouts = [identity.protocol(series_per_shell) for series_per_shell in (False, model.is_verdict)]
     random = np.random.default_rng(generator.initial_seed())
     values = sample_parameters(model, samples, generator)
     if paper_prior:
@@ -136,12 +139,12 @@ def _fit_regressor(
     return regressor, curve
 
 
-def _fit_spread(network: Network, inputs: Tensor, truth: Tensor) -> None:
+def _fit_spread(network: Network, inputs: Tensor, truth: Values) -> None:
     """Maximise the Gaussian likelihood of the errors on held-out samples. Its optimum makes error / SD have RMS 1."""
     # The last quarter stays undisturbed and unseen, to set the overall scale.
     seen = 3 * len(inputs) // 4
     values, evidence = network.estimate(_disturb(inputs, _disturbance_sizes(network.regressor, seen)))
-    errors = torch.stack([values[name] for name in network.model.scalars], dim=1) - truth
+    errors = torch.stack([values[name] - truth[name] for name in truth], dim=1)
     network.spread_scale.copy_(errors.square().mean(0).sqrt())
     squares = (errors / network.spread_scale).square()
 

@@ -15,7 +15,9 @@ from verdictmri.networks.identity import ProtocolIdentity
 from verdictmri.networks.network import Network
 from verdictmri.networks.recipe import Recipe
 from verdictmri.networks.regressor import Regressor
-from verdictmri.physics.models import SIGNAL_MODELS
+from verdictmri.physics.model_choice import ModelChoice
+from verdictmri.physics.models import SignalModel
+from verdictmri.physics.protocol import Protocol
 
 FORMAT_VERSION = 1
 MAX_BYTES = 256 << 20
@@ -56,6 +58,12 @@ class Weights:
                 f"{path}: cannot be used as weights: {error}. Use a file from `verdictmri train`."
             ) from error
 
+    def mismatches(self, model: SignalModel, protocol: Protocol) -> list[str]:
+        return self.network.identity.mismatches(self.network.model.describe(), model, protocol)
+
+    def serves(self, recipe: Recipe, model: SignalModel, protocol: Protocol) -> bool:
+        return self.network.recipe == recipe and not self.mismatches(model, protocol)
+
     @property
     def sha256(self) -> str:
         return sha256(self.content).hexdigest()
@@ -68,9 +76,9 @@ class Weights:
 def _network(description: dict[str, Any], tensors: dict[str, torch.Tensor]) -> Network:
     if description["FormatVersion"] != FORMAT_VERSION:
         raise ValueError(f"its format version is {description['FormatVersion']}, which needs a newer verdictmri")
-    model = SIGNAL_MODELS[description["SignalModel"]["Name"]]
+    model = ModelChoice.described(description["SignalModel"])
     if description["SignalModel"] != model.describe():
-        raise ValueError(f"it was trained with other constants or bounds than those of {model.name}")
+        raise ValueError(f"its signal model is not {model.name} as this release knows it")
     if not all(t.isfinite().all() for t in tensors.values()):
         raise ValueError("it is damaged")
     identity, recipe = ProtocolIdentity.from_json(description["Protocol"]), Recipe(**description["Recipe"])

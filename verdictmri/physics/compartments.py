@@ -2,7 +2,7 @@
 
 A shape with free parameters has the form E = exp(coefficients @ design): a few coefficients per voxel, times a matrix
 that depends only on the protocol. Signals and derivatives for thousands of voxels are then a few matrix products.
-A shape whose diffusivity is a constant of the model is a plain function of b.
+A shape whose diffusivity is always a constant is a plain function of b.
 """
 
 import math
@@ -78,6 +78,19 @@ class Zeppelin(Shape):
         return [outer, self.identity - outer, ((parallel - transverse)[:, None] * axis) @ self.outer_slope]
 
 
+class Ball(Shape):
+    """Argument: diffusivity. E = exp(−bD)."""
+
+    def __init__(self, protocol: Protocol, like: Tensor) -> None:
+        self.design = like.new_tensor(-protocol.b[None])
+
+    def coefficients(self, *arguments: Tensor) -> Tensor:
+        return arguments[0][:, None]
+
+    def derivatives(self, coefficients: Tensor, *arguments: Tensor) -> list[Tensor]:
+        return [torch.ones_like(coefficients)]
+
+
 def astrosticks(b: Tensor, diffusivity: float) -> Tensor:
     """Sticks in all directions: E = √π erf(√(bD)) / (2√(bD))."""
     weighting = b * diffusivity
@@ -87,10 +100,5 @@ def astrosticks(b: Tensor, diffusivity: float) -> Tensor:
     return torch.where(small, 1 - weighting / 3, math.sqrt(math.pi) / 2 * root.erf() / root)
 
 
-def ball(b: Tensor, diffusivity: float) -> Tensor:
-    """Free diffusion: E = exp(−bD)."""
-    return torch.exp(-b * diffusivity)
-
-
-SHAPES: dict[str, type[Shape]] = {"sphere": Sphere, "zeppelin": Zeppelin}
-FIXED_SHAPES = {"ball": ball, "astrosticks": astrosticks}
+SHAPES: dict[str, type[Shape]] = {"sphere": Sphere, "zeppelin": Zeppelin, "ball": Ball}
+FIXED_SHAPES = {"astrosticks": astrosticks}

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from verdictmri.errors import InputError, Problems, listing
+from verdictmri.physics.models import SignalModel
 from verdictmri.physics.protocol import Protocol
 
 TE_TOLERANCE_MS = 0.05
@@ -19,14 +20,15 @@ class Echo:
     b0s: np.ndarray
 
 
-def find_echoes(protocol: Protocol) -> list[Echo]:
+def find_echoes(protocol: Protocol, is_b0: np.ndarray | None = None, fitted: np.ndarray | None = None) -> list[Echo]:
     """Group the volumes. An echo with no b0 in its series takes those of other series, or is left without."""
     labels = echo_labels(protocol)
-    weighted = ~protocol.is_b0
-    in_b0_only_series = ~np.isin(protocol.series, protocol.series[weighted])
+    is_b0 = protocol.is_b0 if is_b0 is None else is_b0
+    weighted = ~is_b0 if fitted is None else fitted
+    in_b0_only_series = ~np.isin(protocol.series, protocol.series[~is_b0])
     echoes = []
     for series, label in np.unique(np.stack([protocol.series, labels], axis=1)[weighted], axis=0):
-        in_series, b0s = protocol.series == series, protocol.is_b0 & (labels == label)
+        in_series, b0s = protocol.series == series, is_b0 & (labels == label)
         choices = (b0s & in_series, b0s & in_b0_only_series, b0s)
         chosen = next((choice for choice in choices if choice.any()), b0s)
         echoes.append(
@@ -35,8 +37,33 @@ def find_echoes(protocol: Protocol) -> list[Echo]:
     return echoes
 
 
-def require_b0s(protocol: Protocol) -> list[Echo]:
-    echoes = find_echoes(protocol)
+def in_b_range(model: SignalModel, protocol: Protocol) -> np.ndarray:
+    """By the nominal b of each shell, so that jitter does not split one."""
+    low, high = model.b_range or (0, np.inf)
+    seen = protocol if model.is_verdict else protocol.by_b_alone()
+    b = np.zeros(len(seen))
+    for shell in seen.shells:
+        b[shell.volumes] = shell.b
+    return (b >= 0.98 * low) & (b <= 1.02 * high)
+
+
+def fitted_volumes(model: SignalModel, protocol: Protocol) -> tuple[np.ndarray, Protocol]:
+    """The volumes that a compartment model is fitted to, shell after shell, and their protocol as it sees them."""
+    seen = protocol.by_b_alone() if model.is_ivim else protocol
+    order = np.concatenate([shell.volumes for shell in seen.shells])
+    if not len(order := order[in_b_range(model, protocol)[order]]):
+        raise InputError(f"No shell lies in the range of b {model.b_range}. The data have {listing(seen.shells)}.")
+    return order, seen.select(order)
+
+
+def scaling_echoes(model: SignalModel, protocol: Protocol) -> list[Echo]:
+    """The echoes of the fitted volumes, each with its b0s. For IVIM, the lowest b-value stands in if there is no b0."""
+    (order, seen), b = fitted_volumes(model, protocol), protocol.stated_bvals
+    if model.is_ivim:
+        is_b0 = b == 0 if (b == 0).any() else np.isin(np.arange(len(b)), order[seen.shells[0].volumes])
+        echoes = find_echoes(protocol, is_b0, fitted=np.isin(np.arange(len(b)), order))
+    else:
+        echoes = [echo for echo in find_echoes(protocol) if np.isin(echo.volumes, order).any()]
     problems = Problems()
     for echo in echoes:
         if not len(echo.b0s):
@@ -68,9 +95,9 @@ def echo_labels(protocol: Protocol) -> np.ndarray:
     return np.unique(keys, axis=0, return_inverse=True)[1]
 
 
-def adc_groups(protocol: Protocol) -> list[np.ndarray]:
+def adc_groups(model: SignalModel, protocol: Protocol) -> list[np.ndarray]:
     """Sets of volumes that share an S0 and span several b-values, so that each tells of ADC. Shortest TE first."""
-    labels = echo_labels(protocol)
+    labels, chosen = echo_labels(protocol), in_b_range(model, protocol)
     shell_of = np.zeros(len(protocol), dtype=int)
     for number, shell in enumerate(protocol.shells, start=1):
         shell_of[shell.volumes] = number
@@ -80,7 +107,7 @@ def adc_groups(protocol: Protocol) -> list[np.ndarray]:
 
     groups: list[np.ndarray] = []
     for label in np.unique(labels):
-        same_te = np.flatnonzero(labels == label)
+        same_te = np.flatnonzero((labels == label) & chosen)
         by_series = [same_te[protocol.series[same_te] == series] for series in np.unique(protocol.series[same_te])]
         standing_alone = all(spans(volumes) for volumes in by_series if not protocol.is_b0[volumes].all())
         groups += filter(spans, by_series if standing_alone else [same_te])

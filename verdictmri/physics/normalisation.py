@@ -6,12 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from verdictmri.physics.echoes import require_b0s
+from verdictmri.physics.echoes import fitted_volumes, scaling_echoes
+from verdictmri.physics.models import SignalModel
 from verdictmri.physics.protocol import Protocol
 
 
 class Voxels(NamedTuple):
-    """The diffusion-weighted volumes of some voxels, shell after shell. Both are (voxels, volumes)."""
+    """The fitted volumes of some voxels, shell after shell. Both are (voxels, volumes)."""
 
     signal: Tensor  # S/S0
     noise: Tensor  # σ/S0
@@ -20,20 +21,23 @@ class Voxels(NamedTuple):
 class Normaliser:
     """Divides each echo time of each series by the mean of its own b0s."""
 
-    def __init__(self, protocol: Protocol, like: Tensor) -> None:
-        echoes = require_b0s(protocol)
-        order = np.concatenate([shell.volumes for shell in protocol.shells])
-        self.weighted = protocol.select(order)  # the protocol of the normalised voxels
+    def __init__(self, model: SignalModel, protocol: Protocol, like: Tensor) -> None:
+        echoes, (order, self.weighted) = scaling_echoes(model, protocol), fitted_volumes(model, protocol)
         self._order = torch.from_numpy(order).to(like.device)
         self._series = [echo.series for echo in echoes]
         b0s = np.unique(np.concatenate([echo.b0s for echo in echoes]))
         self._b0s = torch.from_numpy(b0s).to(like.device)
         self._b0_mean = like.new_tensor(np.stack([np.isin(b0s, e.b0s) / len(e.b0s) for e in echoes], axis=1))
         self._to_volumes = like.new_tensor(np.stack([np.isin(order, echo.volumes) for echo in echoes]))
+        self.b0_counts = like.new_tensor([len(echo.b0s) for echo in echoes]) @ self._to_volumes
 
     def has_b0s(self, raw: Tensor) -> Tensor:
         """Whether all of each voxel's b0s are positive."""
         return _columns(raw, self._b0s).amin(1) > 0
+
+    def first_b0(self, raw: Tensor) -> Tensor:
+        """What the first echo is divided by."""
+        return _columns(raw, self._b0s) @ self._b0_mean[:, 0]
 
     def __call__(self, raw: Tensor, sigma: Tensor) -> Voxels:
         """`raw` is (voxels, volumes); `sigma` is (series,) or (voxels, series), in the units of `raw`."""

@@ -14,6 +14,9 @@ PRESETS: dict[str, list[tuple[float, float, float, float, int, int]]] = {
         (2000, 14.4, 34.3, 71, 3, 1),
         (3000, 18.9, 38.8, 80, 3, 1),
     ],
+    # From "Repeatability of IVIM biomarkers from diffusion-weighted MRI in head and neck: Bayesian probability versus
+    # neural network", with each of the three directions as a volume.
+    "neck12": [(b, 18, 28, 57, 3, int(b == 2)) for b in (2, 5, 25, 50, 75, 100, 150, 300, 500, 700, 1000)],
     # Representative of brain VERDICT; not a published protocol.
     "brain153": [
         (50, 5, 22, 45, 3, 1),

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from verdictmri.errors import InputError, Problems, listing
 
 B0_THRESHOLD = 10.0  # s/mm²; scanners write b0s as anything from 0 to 5 or 10
+LOWEST_B = 0.5  # s/mm²; from here on, IVIM takes b-values as stated
 GYROMAGNETIC_RATIO = 2.6752218708e8  # rad/s/T
 STRONGEST_GRADIENT = 1500.0  # mT/m, above the inserts of small-animal scanners
 MAX_VOLUMES = 10_000
@@ -67,10 +68,11 @@ class Protocol:
     """One row per volume.
 
     Args:
-        bvals: b-values in s/mm². Those up to 10 are b0s.
+        bvals: b-values in s/mm². Those up to 10 are b0s, except to IVIM.
         bvecs: unit directions, (volumes, 3). Zeros, or None, for trace-weighted volumes.
         small_delta_ms, big_delta_ms, te_ms: δ, Δ and TE, as one number or one per volume. None or NaN where unknown.
         series: a label per volume. Each series has its own gain and noise level.
+        stated_bvals: for copies of a protocol. If it is given, only a b-value of 0 is a b0.
     """
 
     bvals: np.ndarray
@@ -79,6 +81,7 @@ class Protocol:
     big_delta_ms: np.ndarray
     te_ms: np.ndarray
     series: np.ndarray
+    stated_bvals: np.ndarray
 
     def __init__(
         self,
@@ -88,9 +91,12 @@ class Protocol:
         big_delta_ms: ArrayLike | None = None,
         te_ms: ArrayLike | None = None,
         series: ArrayLike = 0,
+        stated_bvals: np.ndarray | None = None,
     ) -> None:
         b = _checked_bvals(bvals)
-        columns = {"bvals": b}
+        if stated_bvals is None:
+            b, stated_bvals = np.where(b <= B0_THRESHOLD, 0.0, b), np.where(b < LOWEST_B, 0.0, b)
+        columns = {"bvals": b, "stated_bvals": stated_bvals}
         for name, given in zip(TIMINGS, (small_delta_ms, big_delta_ms, te_ms), strict=True):
             # Rounding lets 0.0039 s and 3.9 ms be the same timing. Camino writes a b0's unknown timings as 0.
             timing = np.round(_per_volume(name, np.nan if given is None else given, len(b)).astype(float), 3)
@@ -137,6 +143,10 @@ class Protocol:
     def rotated(self, rotation: np.ndarray) -> "Protocol":
         return replace(self, bvecs=self.bvecs @ rotation.T)
 
+    def by_b_alone(self) -> "Protocol":
+        """As IVIM sees it: every b-value is a shell, 0 too, and neither timings nor directions matter."""
+        return Protocol(self.stated_bvals.clip(min=1e-6), series=self.series, stated_bvals=self.stated_bvals)
+
     @property
     def b(self) -> np.ndarray:
         """b in ms/µm², the unit of the signal equations."""
@@ -150,7 +160,7 @@ class Protocol:
     @property
     def digest(self) -> str:
         """Equal for protocols that agree, volume by volume, to five decimals."""
-        rows = np.nan_to_num(np.vstack([self.bvals, self.bvecs.T, self.timings, self.series]))
+        rows = np.nan_to_num(np.vstack([self.stated_bvals, self.bvecs.T, self.timings, self.series]))
         return sha256((rows.round(5) + 0.0).astype("<f8").tobytes()).hexdigest()
 
     @property
@@ -213,7 +223,7 @@ def _checked_bvals(bvals: ArrayLike) -> np.ndarray:
     bad = ~np.isfinite(b) | (b < 0)
     if bad.any():
         raise InputError(f"{_volumes(bad)} b = {listing(b[bad])}. b-values are finite, not negative, and in s/mm².")
-    return np.where(b <= B0_THRESHOLD, 0.0, b)
+    return b
 
 
 def _unit_directions(bvecs: ArrayLike | None, b: np.ndarray) -> np.ndarray:

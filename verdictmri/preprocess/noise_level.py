@@ -1,7 +1,7 @@
 """The noise level of each series, from the tissue itself: it needs no background and no repeated b0.
 
-Within a shell, or among repeated b0s, some combinations of the volumes cancel the signal and leave the noise. Signal
-that leaks through can only raise an estimate, so of several estimates the lowest that is precise is the best.
+Within a shell, among repeated b0s, or along many b-values, some combinations of the volumes cancel the signal and
+leave the noise. Signal that leaks through can only raise an estimate, so the lowest precise one is the best.
 """
 
 from collections.abc import Iterator
@@ -54,6 +54,10 @@ def estimate_noise(table: VoxelTable, protocol: Protocol, sample: np.ndarray) ->
             if order >= _FULL_ORDER or not well_sampled:
                 ways = _residuals(rows, neighbours, volumes, matrix, leaky=order < _FULL_ORDER)
                 estimates += sorted((_estimate(*way) for way in ways), key=lambda estimate: estimate.upper)[:1]
+        for label in [] if well_sampled else np.unique(labels[own]):
+            volumes = np.flatnonzero(own & (labels == label))
+            if (matrix := _decay_contrasts(protocol.stated_bvals[volumes])).size:
+                estimates.append(_estimate(rows[:, volumes] @ matrix, rows[:, volumes].mean(axis=1)))
         if not estimates:
             raise InputError(
                 f"The noise level cannot be estimated from {len(rows)} voxels with one volume per shell. Give sigma."
@@ -71,6 +75,14 @@ def _contrasts(directions: np.ndarray) -> tuple[np.ndarray, int]:
         if matrix.shape[1] >= len(directions) / 4:
             break
     return matrix, order
+
+
+def _decay_contrasts(b: np.ndarray) -> np.ndarray:
+    """Orthonormal combinations that cancel any sum of exponentials in b. Only many b-values leave some."""
+    if len(np.unique(b)) < 8:
+        return np.zeros((len(b), 0))
+    basis, strengths, _ = np.linalg.svd(np.exp(-np.outer(b / 1000, np.geomspace(0.1, 300, 40))))
+    return basis[:, (strengths > 1e-3 * strengths[0]).sum() :]
 
 
 def _residuals(

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from verdictmri.physics.axes import axis_maps
-from verdictmri.physics.equation import Values
+from verdictmri.physics.equation import Values, with_blood
 from verdictmri.physics.models import SignalModel
 
 
@@ -20,6 +20,7 @@ class PaperTargets:
         self.bounds += [(0.0, math.pi), (0.0, math.pi / 2)] * self._has_angles
         self.ranges = {f"p{number}": high - low for number, (low, high) in enumerate(self.bounds, start=1)}
         self.names = list(self.ranges)
+        self.ranges = {name: span for name, span in self.ranges.items() if span}
 
     def sample(self, count: int, generator: torch.Generator) -> Tensor:
         shares = torch.rand(count, len(self.bounds), generator=generator, device=generator.device)
@@ -39,11 +40,11 @@ class PaperTargets:
         if self._has_angles:
             theta, phi = columns
             values["axis"] = torch.stack([phi.sin() * theta.cos(), phi.sin() * theta.sin(), phi.cos()], dim=1)
-        return values
+        return with_blood(self.model, values)
 
     def targets(self, values: Values) -> Tensor:
         """An axis outside the paper's half of all axes is moved to its edge."""
-        columns, left = [], torch.ones_like(values["fic"])
+        columns, left = [], torch.ones_like(values[self.model.fractions[0]])
         for name in self.model.fractions[:-1]:
             columns.append((values[name] / left.clamp_min(1e-12)).clamp(0, 1).sqrt().acos())
             left = left - values[name]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from verdictmri.physics.equation import SignalEquation, Values
+from verdictmri.physics.equation import SignalEquation, Values, with_blood
 from verdictmri.physics.models import SignalModel
 from verdictmri.physics.noise import add_rician_noise
 from verdictmri.physics.protocol import Protocol
@@ -27,14 +27,17 @@ class Tissue(NamedTuple):
     dic: float = 2.0
     dpar: float = 2.0
     dtra: float = 2.0
+    dee: float = 2.0
+    ffw: float = 0.0
+    dp: float = 30.0
 
 
 # Plausible rather than measured. In the order of the labels: rim, core, fluid, surround, tumour, then the lesions.
 _BRAIN = (
     Tissue("grey matter", 1.05, 95, 0.35, 0.06, 7.0, 1.8, 1.3, 0.85),
     Tissue("white matter", 0.9, 75, 0.25, 0.03, 3.5, 1.2, 1.9, 0.35),
-    Tissue("fluid", 1.5, 380, 0.03, 0.05, 10.0, 1.5, 2.65, 2.3),
-    Tissue("oedema", 1.2, 160, 0.12, 0.04, 6.0, 1.5, 2.1, 1.1),
+    Tissue("fluid", 1.5, 380, 0.03, 0.05, 10.0, 1.5, 2.65, 2.3, ffw=0.6),
+    Tissue("oedema", 1.2, 160, 0.12, 0.04, 6.0, 1.5, 2.1, 1.1, ffw=0.25),
     Tissue("tumour", 1.15, 120, 0.55, 0.12, 10.0, 1.5, 1.7, 1.0),
     Tissue("lesion 12 mm", 1.1, 110, 0.6, 0.1, 8.0, 1.3, 1.6, 0.9),
     Tissue("lesion 8 mm", 1.1, 110, 0.6, 0.08, 7.0, 1.3, 1.6, 0.9),
@@ -42,10 +45,10 @@ _BRAIN = (
 )
 _PELVIS = (
     Tissue("peripheral zone", 1.15, 130, 0.15, 0.1, 9.0),
-    Tissue("transition zone", 0.95, 85, 0.3, 0.2, 8.0),
-    Tissue("fluid", 1.5, 380, 0.03, 0.12, 10.0),
+    Tissue("transition zone", 0.95, 85, 0.3, 0.2, 8.0, dee=1.6, dp=20),
+    Tissue("fluid", 1.5, 380, 0.03, 0.12, 10.0, dee=2.6),
     Tissue("inflammation", 1.05, 105, 0.22, 0.25, 6.0),
-    Tissue("tumour", 0.85, 65, 0.58, 0.15, 10.5),
+    Tissue("tumour", 0.85, 65, 0.58, 0.15, 10.5, dee=1.4, dp=50),
     Tissue("lesion 12 mm", 0.85, 65, 0.6, 0.12, 9.5),
     Tissue("lesion 8 mm", 0.85, 70, 0.6, 0.12, 9.0),
     Tissue("lesion 5 mm", 0.85, 70, 0.6, 0.12, 9.0),
@@ -79,9 +82,12 @@ class Phantom:
             drift = np.sin(place @ random.normal(0, 2, (3, 3)) + random.uniform(0, 2 * np.pi, 3)).mean(axis=1)
             typical = np.array([getattr(tissue, name) for tissue in self.tissues])[labels[labels > 0] - 1]
             fields[name] = torch.from_numpy(typical * (1 + _VARIATION * drift))
-        fields["fee"] = 1 - fields["fic"] - fields["fvasc"]
-        fields["dtra"] = torch.minimum(fields["dtra"], fields["dpar"])
-        values = {name: fields[name] for name in self.model.scalars}
+        fields["fee"] = 1 - fields["fic"] - fields["fvasc"] - fields["ffw"] * ("ffw" in self.model.fractions)
+        fields |= {"fp": fields["fvasc"], "ft": 1 - fields["fvasc"], "dt": fields["dee"] * (1 - fields["fic"]) ** 1.5}
+        for p in self.model.parameters:
+            unit = fields[p.share_of] if p.share_of else 1
+            fields[p.name] = (fields[p.name] / unit).clamp(p.low, p.high) * unit
+        values = with_blood(self.model, {name: fields[name] for name in self.model.scalars})
         if self.model.has_axis:
             # Fibres circle the centre, and tilt from front to back.
             x, y, _ = place.T

@@ -29,7 +29,7 @@ def simulate_voxels(
     model: SignalModel, protocol: Protocol, values: Values, generator: torch.Generator, snr: float | None = None
 ) -> tuple[Voxels, Protocol]:
     """Normalised voxels, and their protocol. Without `snr`, noise levels vary and are not known exactly."""
-    like = values["fic"]
+    like = values[model.fractions[0]]
     count, series = len(like), protocol.series_count
 
     def uniform() -> Tensor:
@@ -49,7 +49,7 @@ def simulate_voxels(
         sigma = level[:, None] * scatter(SERIES_NOISE_SPREAD * uniform()[:, None] ** 2)
         stated = sigma * scatter(SIGMA_ERROR)
     per_volume = sigma @ like.new_tensor(np.arange(series)[:, None] == protocol.series)
-    normaliser = Normaliser(protocol, like)
+    normaliser = Normaliser(model, protocol, like)
     return normaliser(add_rician_noise(clean, per_volume, generator), stated), normaliser.weighted
 
 
@@ -57,4 +57,4 @@ def paper_signals(
     model: SignalModel, protocol: Protocol, values: Values, snr: float, generator: torch.Generator
 ) -> Tensor:
     """Every volume, as in the benchmark paper: S0 is exactly 1 and there is no T2 decay."""
-    return add_rician_noise(SignalEquation(model, protocol, values["fic"])(values), 1 / snr, generator)
+    return add_rician_noise(SignalEquation(model, protocol, values[model.fractions[0]])(values), 1 / snr, generator)

@@ -39,16 +39,20 @@ class Comparison:
     paper_ranges: dict[str, float]  # of the paper's targets, if they are scored
     seed: int
 
+    @property
+    def voxels(self) -> int:
+        return len(self.truth[self.model.free[0]])
+
     @cached_property
     def _bootstrap(self) -> Bootstrap:
-        return Bootstrap(len(self.truth["fic"]), self.seed)
+        return Bootstrap(self.voxels, self.seed)
 
     @cached_property
     def ranges(self) -> dict[str, float]:
         ranges = dict.fromkeys(self.model.fractions, 1.0)
         for p in self.model.parameters:
-            ranges[p.name] = ranges[p.share_of] if p.share_of else p.high - p.low
-        return ranges
+            ranges[p.name] = self.model.bounds[p.share_of][1] if p.share_of else p.high - p.low
+        return {name: ranges[name] for name in self.model.free}
 
     def _scored(
         self, chosen: Callable[[str], np.ndarray | None], **groups: dict[str, float]

@@ -11,7 +11,7 @@ from verdictmri.io.text import json_bytes, read_json
 from verdictmri.networks.plans import network_settings
 from verdictmri.networks.recipe import Recipe
 from verdictmri.networks.training import Progress
-from verdictmri.physics.models import choose_model
+from verdictmri.physics.models import SignalModel
 from verdictmri.physics.protocol import Protocol
 from verdictmri.physics.requirements import require_support
 from verdictmri.report.benchmark import benchmark_page
@@ -28,18 +28,18 @@ _MAX_TEST_VALUES = 50_000_000  # voxels × volumes
 class Benchmark:
     recipes: list[Recipe]
     fitters: list[str]
-    signal_model: str | None = None
     paper_data: bool = False
     snr: float = 40.0
     test_voxels: int = 10_000
 
 
 def run_benchmark(
-    out: Path, protocol: Protocol, source: str, settings: Benchmark, device: str, overwrite: bool
+    out: Path, model: SignalModel, protocol: Protocol, source: str, settings: Benchmark, device: str, overwrite: bool
 ) -> Comparison:
     """Write the tables and the page. `source` names the protocol. What was trained before is not trained again."""
-    protocol = protocol.select(~protocol.is_derived_trace)
-    model, first = choose_model(settings.signal_model, protocol), settings.recipes[0]
+    first = settings.recipes[0]
+    if any(recipe.is_ivim_net for recipe in settings.recipes):
+        raise InputError("The IVIM networks learn from a scan. Use --experiment consistency or repeatability.")
     require_support(protocol, model)
     if not settings.snr >= 1 or settings.test_voxels * len(protocol) > _MAX_TEST_VALUES:
         raise InputError(f"Give an SNR from 1, and at most {_MAX_TEST_VALUES // len(protocol):,} test voxels.")

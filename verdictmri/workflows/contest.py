@@ -8,19 +8,20 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from verdictmri.fitting.base import VerdictFitter
-from verdictmri.fitting.choice import make_fitter
+from verdictmri.fitting.base import CompartmentFitter
+from verdictmri.fitting.choice import choose_learned, make_fitter
 from verdictmri.fitting.neural import NetworkFitter
 from verdictmri.fitting.options import CLASSICAL_FITTERS, FitOptions
 from verdictmri.networks.checkpoints import Round
 from verdictmri.networks.recipe import Recipe
+from verdictmri.networks.self_supervision import Sample
 from verdictmri.networks.training import Progress, train, train_on_paper_data
 from verdictmri.networks.weights import Weights
 from verdictmri.physics.equation import Values
 from verdictmri.physics.models import SignalModel
 from verdictmri.physics.normalisation import Normaliser, Voxels
 from verdictmri.physics.protocol import Protocol
-from verdictmri.runtime import chunks, progress, single_threaded
+from verdictmri.runtime import progress, single_threaded
 from verdictmri.simulation.paper_targets import PaperTargets
 from verdictmri.simulation.priors import sample_parameters
 from verdictmri.simulation.training_signals import paper_signals, simulate_voxels
@@ -63,9 +64,9 @@ class Contest:
         if not self.paper:
             return TestSet(simulate_voxels(self.model, self.protocol, values, generator, snr)[0])
         signals = paper_signals(self.model, self.protocol, values, snr, generator)
-        with_exact_b0s = torch.where(torch.from_numpy(self.protocol.is_b0), 1, signals)
+        with_exact_b0s = torch.where(torch.from_numpy(self.protocol.is_b0 & self.model.is_verdict), 1, signals)
         sigma = signals.new_full((self.protocol.series_count,), 1 / snr)
-        return TestSet(Normaliser(self.protocol, signals)(with_exact_b0s, sigma), signals)
+        return TestSet(Normaliser(self.model, self.protocol, signals)(with_exact_b0s, sigma), signals)
 
     def _arrays(self, values: Values) -> dict[str, np.ndarray]:
         if self.paper and self.paper.names[0] not in values:
@@ -80,32 +81,31 @@ class Contest:
             return _trained(self._run_fitter(recipe.network, fitter), network.regressor, curve), Weights.of(network)
         regressor, curve = train_on_paper_data(self.model, self.protocol, recipe, self.device, self.snr, kept)
 
-        def estimate(test: TestSet, rows: slice) -> Values:
+        def estimate(test: TestSet) -> Values:
             assert test.every_volume is not None
-            targets = regressor(test.every_volume[rows].to(self.device))
+            targets = regressor(test.every_volume.to(self.device)).cpu()
             return paper.values(targets) | dict(zip(paper.names, targets.T, strict=True))
 
-        return _trained(self._run(recipe.network, estimate, 4096), regressor, curve), None
+        return _trained(self._run(recipe.network, estimate), regressor, curve), None
 
     def classical(self, name: str) -> Entry:
         options = FitOptions(device=str(self.device), **CLASSICAL_FITTERS[name])
-        fitter = make_fitter(options, self.model, self.protocol, None)
-        assert isinstance(fitter, VerdictFitter)
+        sample = Sample(self._sets[self.snr].voxels, self.protocol)
+        fitter = make_fitter(
+            options, self.model, self.protocol, choose_learned(options, self.model, self.protocol, lambda: [sample])
+        )
+        assert isinstance(fitter, CompartmentFitter)
         return self._run_fitter(name, fitter)
 
-    def _run_fitter(self, name: str, fitter: VerdictFitter) -> Entry:
-        def estimate(test: TestSet, rows: slice) -> Values:
-            return fitter.estimate(Voxels(*(part[rows].to(fitter.like) for part in test.voxels)))
+    def _run_fitter(self, name: str, fitter: CompartmentFitter) -> Entry:
+        return self._run(name, lambda test: fitter.estimate_all(test.voxels))
 
-        return self._run(name, estimate, fitter.chunk_size())
-
-    def _run(self, name: str, estimate: Callable[[TestSet, slice], Values], chunk_size: int) -> Entry:
-        estimates, times, count = {}, [], len(self.truth["fic"])
+    def _run(self, name: str, estimate: Callable[[TestSet], Values]) -> Entry:
+        estimates, times, count = {}, [], len(self.truth[self.model.free[0]])
         with single_threaded(), torch.inference_mode(), progress(f"Testing {name}", len(self._sets)) as advance:
             for snr, test in self._sets.items():
                 start = time.perf_counter()
-                parts = [estimate(test, rows) for rows in chunks(count, chunk_size)]
-                values = {key: torch.cat([part[key] for part in parts]).cpu() for key in parts[0]}
+                values = estimate(test)
                 times.append(time.perf_counter() - start)
                 estimates[snr] = self._arrays(values)
                 advance(1)

@@ -1,7 +1,8 @@
 """Fitting a dataset, scan by scan. One that fails does not stop the others."""
 
 import json
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import partial
 from hashlib import file_digest, sha256
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ import verdictmri
 from verdictmri.atomic import write_bytes
 from verdictmri.errors import InputError
 from verdictmri.fitting.options import FitOptions
-from verdictmri.io.derivatives import NETWORKS, SCRATCH, ResultSet, describe_output, require_usable_output
+from verdictmri.io.derivatives import NETWORKS, PRIORS, SCRATCH, ResultSet, describe_output, require_usable_output
 from verdictmri.io.masks import find_mask
 from verdictmri.io.scans import Scan
 from verdictmri.io.text import require_content
@@ -33,7 +34,10 @@ def fit_dataset(inputs: Inputs, out: Path, options: FitOptions, overwrite: bool 
     require_usable_output(out, inputs.selection.root)
     if options.device != "auto":
         choose_device(options.device)
-    options = _with_network_of_weights(options)
+    if options.weights:
+        from verdictmri.fitting.choice import with_network_of_weights
+
+        options = with_network_of_weights(options)
     summary = Summary()
 
     def fail(name: str, why: object) -> None:
@@ -59,18 +63,10 @@ def fit_dataset(inputs: Inputs, out: Path, options: FitOptions, overwrite: bool 
     return summary
 
 
-def _with_network_of_weights(options: FitOptions) -> FitOptions:
-    """Maps are named after the network that made them, which a weights file decides."""
-    if not options.weights:
-        return options
-    from verdictmri.fitting.choice import given_weights
-
-    return replace(options, model=given_weights(options.weights, options).network.recipe.network)
-
-
 def fit_scan(scan: Scan, inputs: Inputs, out: Path, options: FitOptions, overwrite: bool) -> bool:
     """Write the scan's maps, and return False if they were there already."""
-    model = check_scan(scan, inputs, options.signal_model)
+    model = check_scan(scan, inputs, options.physics)
+    options.require_fit(model)
     results = ResultSet(out, scan.entities, model, options.label, options.maps(model))
     fingerprint = _fingerprint(scan, model, inputs, options)
     if not overwrite and results.folder.exists():
@@ -92,31 +88,36 @@ def fit_scan(scan: Scan, inputs: Inputs, out: Path, options: FitOptions, overwri
         log.info("Notice: %s", notice)
 
     from verdictmri.api import fit_signals
-    from verdictmri.fitting.choice import choose_weights, make_fitter
+    from verdictmri.fitting.choice import choose_learned, make_fitter
+    from verdictmri.workflows.study import study_samples
 
     signals = prepared.assembled.signals
-    weights = choose_weights(options, model, scan.protocol, out / NETWORKS)
-    maps = fit_signals(make_fitter(options, model, signals.protocol, weights), signals, prepared.mask, options)
+    kept, study = (
+        out / (NETWORKS if options.method == "dl" else PRIORS),
+        partial(study_samples, inputs, model, scan.protocol, options.sigma, threads),
+    )
+    learned = choose_learned(options, model, scan.protocol, study, kept)
+    maps = fit_signals(make_fitter(options, model, signals.protocol, learned), signals, prepared.mask, options)
     total, unfitted = int(prepared.mask.sum()), int(np.isnan(maps["chi2"]).sum())
     unexplained = int(np.nansum(maps.get("unexplained", 0)))
     if unfitted == total:
         raise InputError(f"None of the {total} voxels could be fitted: each has a zero, negative or missing value.")
     sources = [series.files.image.relative_to(inputs.selection.root.resolve()).as_posix() for series in scan.series]
     sidecar: dict[str, Any] = {
-        "Model": model.describe() | {"Options": options.describe() | {"MotionCorrection": inputs.correct_motion}},
+        "Model": model.describe() | {"Options": options.describe(model) | {"MotionCorrection": inputs.correct_motion}},
         "Sources": [f"bids:raw:{source}" for source in sources],
         "Shells": [str(shell) for shell in signals.protocol.shells],
         "NoiseSigma": [float(f"{sigma:.5g}") for sigma in signals.sigma],
         "VoxelsInMask": total,
         "VoxelsNotFitted": unfitted,
-        **({"VoxelsUnexplained": unexplained} if model.is_verdict else {}),
+        **({"VoxelsUnexplained": unexplained} if model.compartments else {}),
         "SoftwareVersion": verdictmri.__version__,
         "Fingerprint": fingerprint,
     }
     describe_output(out, inputs.selection.root)
-    if weights:
-        sidecar["NetworkSHA256"] = weights.sha256
-        write_bytes(out / NETWORKS / weights.file_name, weights.content, out / SCRATCH)
+    if learned:
+        sidecar["NetworkSHA256" if options.method == "dl" else "PriorsSHA256"] = learned.sha256
+        write_bytes(kept / learned.file_name, learned.content, out / SCRATCH)
     with results.locked() as scratch:
         # Another job may have written these files meanwhile.
         if overwrite or not results.is_finished(fingerprint):
@@ -140,8 +141,8 @@ def fit_scan(scan: Scan, inputs: Inputs, out: Path, options: FitOptions, overwri
 def _fingerprint(scan: Scan, model: SignalModel, inputs: Inputs, options: FitOptions) -> str:
     """Stands for the content of the inputs and the options that shape the maps; not for paths, times or cores."""
     files = [series.files.image for series in scan.series]
-    files += [path for path in (inputs.mask and find_mask(inputs.mask, scan), options.weights) if path]
-    parts = [model.describe(), options.describe(), options.sigma, inputs.correct_motion, scan.protocol.digest]
+    files += [path for path in (inputs.mask and find_mask(inputs.mask, scan), options.weights, options.priors) if path]
+    parts = [model.describe(), options.describe(model), options.sigma, inputs.correct_motion, scan.protocol.digest]
     return sha256(json.dumps([*parts, *map(_digest, files)]).encode()).hexdigest()
 
 

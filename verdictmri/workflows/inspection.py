@@ -1,13 +1,15 @@
 """Describing a dataset's scans, and every problem that a fit would meet."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
 from verdictmri.errors import InputError, Problems, listing
 from verdictmri.io.scans import Scan
 from verdictmri.physics.echoes import find_echoes
-from verdictmri.physics.models import SIGNAL_MODELS, choose_model
+from verdictmri.physics.model_choice import ModelChoice
+from verdictmri.physics.models import SIGNAL_MODELS
 from verdictmri.physics.protocol import TIMING_SYMBOLS
 from verdictmri.physics.requirements import require_support
 from verdictmri.preprocess.signals import Signals
@@ -15,7 +17,7 @@ from verdictmri.workflows.preparation import Inputs, check_scan, prepare_scan, s
 
 
 def inspect_dataset(
-    inputs: Inputs, signal_model: str | None, sigma: tuple[float, ...], threads: int, show: Callable[[str], None]
+    inputs: Inputs, physics: ModelChoice, sigma: tuple[float, ...], threads: int, show: Callable[[str], None]
 ) -> list[str]:
     """Show each scan, and return the names of those that a fit would refuse."""
     refused = []
@@ -31,17 +33,17 @@ def inspect_dataset(
             found = [f"Series: {name}" for name in session.found if name not in session.left_out]
             section(session.name, found + left_out or ["No diffusion series"], session.problems)
         for scan in session.scans:
-            lines, problems = _describe(scan, inputs, signal_model, sigma, threads)
+            lines, problems = _describe(scan, inputs, physics, sigma, threads)
             section(scan.name, left_out + lines, problems)
     return refused
 
 
 def _describe(
-    scan: Scan, inputs: Inputs, signal_model: str | None, sigma: tuple[float, ...], threads: int
+    scan: Scan, inputs: Inputs, physics: ModelChoice, sigma: tuple[float, ...], threads: int
 ) -> tuple[list[str], Problems]:
     protocol, problems, notices = scan.protocol, Problems(), []
     with problems.gathering():
-        notices += scan_notices(scan, check_scan(scan, inputs, signal_model))
+        notices += scan_notices(scan, check_scan(scan, inputs, physics))
     snr = np.full(len(protocol), np.nan)
     if protocol.shells:
         with problems.gathering():
@@ -62,13 +64,13 @@ def _describe(
         numbers = [round(shell.b), *shell.timings, len(shell.volumes), shell.distinct_directions]
         table.append(["n/a" if np.isnan(n) else f"{n:g}" for n in (*numbers, snr[shell.volumes].mean().round())])
     lines += ["".join(cell.rjust(11) for cell in row) for row in table]
-    supported = []
+    supported, chosen = [], replace(physics, fix={}, bounds={}).model_for(protocol).name
     for name, model in SIGNAL_MODELS.items():
         try:
             require_support(protocol, model)
         except InputError:
             continue
-        supported.append(name + " (chosen)" * (model is choose_model(signal_model, protocol)))
+        supported.append(name + " (chosen)" * (name == chosen))
     lines.append(f"Signal models supported: {listing(supported) or 'none'}")
     return lines + [f"Notice: {notice}" for notice in notices], problems
 

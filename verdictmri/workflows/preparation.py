@@ -12,8 +12,9 @@ from verdictmri.io.masks import find_mask, read_mask
 from verdictmri.io.protocol_files import ProtocolFile
 from verdictmri.io.scans import Scan, Session, find_sessions
 from verdictmri.io.supplied_timings import require_all_shells
-from verdictmri.physics.echoes import adc_groups, find_echoes
-from verdictmri.physics.models import SignalModel, choose_model
+from verdictmri.physics.echoes import adc_groups, in_b_range, scaling_echoes
+from verdictmri.physics.model_choice import ModelChoice
+from verdictmri.physics.models import SignalModel
 from verdictmri.physics.requirements import require_support
 from verdictmri.preprocess.assembly import Assembled, assemble
 
@@ -21,8 +22,8 @@ _NO_TIMINGS = """{path}: has no SmallDelta and BigDelta, which {model} needs; co
 b-values do not identify them. Take δ and Δ from the scanner's protocol, then either add them, in seconds, to the \
 sidecar of each series, as in
     {{"SmallDelta": 0.0114, "BigDelta": 0.0313, "EchoTime": 0.065}}
-or give --protocol with a table of b, small_delta_ms, big_delta_ms and te_ms. ADC needs no timings: \
-fit-nlls --signal-model adc."""
+or give --protocol with a table of b, small_delta_ms, big_delta_ms and te_ms. ADC and IVIM need no timings: \
+fit-nlls --signal-model adc, or ivim."""
 
 
 @dataclass(frozen=True)
@@ -58,10 +59,10 @@ class Inputs:
         return f"{folder}: has no diffusion series (dwi/*_dwi.nii[.gz]){sessions}{filters}."
 
 
-def check_scan(scan: Scan, inputs: Inputs, signal_model: str | None) -> SignalModel:
+def check_scan(scan: Scan, inputs: Inputs, physics: ModelChoice) -> SignalModel:
     """The signal model for the scan, if its protocol supports it. Reads no voxels."""
     protocol = scan.protocol
-    model = choose_model(signal_model, protocol)
+    model = physics.model_for(protocol)
     if model.is_verdict and not protocol.has_timings:
         raise InputError(_NO_TIMINGS.format(path=listing(s.files.image for s in scan.series), model=model.name))
     problems = Problems()
@@ -79,13 +80,13 @@ def check_scan(scan: Scan, inputs: Inputs, signal_model: str | None) -> SignalMo
 def scan_notices(scan: Scan, model: SignalModel) -> list[str]:
     notices = [notice for series in scan.series for notice in series.notices]
     protocol = scan.protocol
-    if model.is_verdict:
-        for echo in find_echoes(protocol):
+    if model.compartments:
+        for echo in scaling_echoes(model, protocol):
             if lenders := [scan.series[n].name for n in np.unique(protocol.series[echo.b0s]) if n != echo.series]:
                 borrower = scan.series[echo.series].name
                 notices.append(f"{borrower}: has no b0 of its own; using {listing(lenders)}, assumed of equal gain.")
     else:
-        used = np.concatenate(adc_groups(protocol))
+        used = np.concatenate([*adc_groups(model, protocol), np.flatnonzero(~in_b_range(model, protocol))])
         if unused := [shell for shell in protocol.shells if not np.isin(shell.volumes, used).any()]:
             notices.append(f"Not used for ADC, having no other b-value of the same echo time: {listing(unused)}.")
     return list(dict.fromkeys(notices))

@@ -1,6 +1,6 @@
 """Writing a phantom as a BIDS dataset, with its true maps."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,8 @@ from verdictmri.io.sidecars import TIMING_KEYS
 from verdictmri.io.text import json_bytes, read_json
 from verdictmri.physics.echoes import echo_labels
 from verdictmri.physics.equation import derived_maps
-from verdictmri.physics.models import QUANTITIES, SignalModel, choose_model
+from verdictmri.physics.model_choice import ModelChoice
+from verdictmri.physics.models import QUANTITIES, SignalModel
 from verdictmri.physics.protocol import Protocol
 from verdictmri.physics.requirements import require_support
 from verdictmri.runtime import log
@@ -28,7 +29,7 @@ TRUTH = Path("derivatives/truth")
 
 @dataclass(frozen=True)
 class Simulation:
-    signal_model: str | None = None
+    physics: ModelChoice = field(default_factory=ModelChoice)
     shape: tuple[int, int, int] = (64, 64, 24)
     voxel_size: tuple[float, float, float] = (2.0, 2.0, 2.0)
     snr: float = 40.0
@@ -46,7 +47,7 @@ class Simulation:
 
 def simulate_dataset(out: Path, protocol: Protocol, settings: Simulation) -> SignalModel:
     """Write the dataset, or complete one that the same settings began. Any other content of `out` is refused."""
-    model = choose_model(settings.signal_model, protocol)
+    model = settings.physics.model_for(protocol)
     require_support(protocol, model)
     if np.prod(settings.shape, dtype=float) * len(protocol) > MAX_VALUES:
         raise InputError(
@@ -109,7 +110,7 @@ def _write_participant(
         signals = scan_anatomy(model, anatomy, seen, volumes, FULL_SIGNAL / settings.snr, generator)
         stem = folder / f"sub-{label}_acq-echo{number:02}_dwi"
         write_image(stem.with_suffix(".nii.gz"), signals.reshape(*grid.shape, -1, order="F"), grid)
-        stem.with_suffix(".bval").write_text(format_rows(protocol.bvals[volumes]))
+        stem.with_suffix(".bval").write_text(format_rows(protocol.stated_bvals[volumes]))
         stem.with_suffix(".bvec").write_text(format_rows(protocol.bvecs[volumes].T))
         stem.with_suffix(".json").write_bytes(json_bytes(_sidecar(protocol.select(volumes))))
 
@@ -128,6 +129,8 @@ def _write_truth(results: ResultSet, anatomy: Anatomy, grid: Grid) -> None:
     results.folder.mkdir(parents=True)
     inside = anatomy.labels > 0
     for name, values in derived_maps(anatomy.values).items():
+        if name not in results.model.maps:
+            continue
         image = np.zeros((len(inside), *values.shape[1:]), np.float32)
         image[inside] = values.numpy()
         write_image(results.map_path(name), image.reshape(grid.shape + image.shape[1:], order="F"), grid)

@@ -4,24 +4,29 @@ from pathlib import Path
 
 from verdictmri.atomic import replace_bytes
 from verdictmri.errors import InputError
+from verdictmri.fitting.options import FitOptions
 from verdictmri.networks.identity import ProtocolIdentity
 from verdictmri.networks.recipe import Recipe
+from verdictmri.networks.self_supervision import train_on_study
 from verdictmri.networks.training import Progress, train
 from verdictmri.networks.weights import Weights
-from verdictmri.physics.models import SignalModel, choose_model
+from verdictmri.physics.model_choice import ModelChoice
+from verdictmri.physics.models import SignalModel
 from verdictmri.physics.protocol import Protocol
 from verdictmri.physics.requirements import require_support
-from verdictmri.runtime import choose_device, log
+from verdictmri.runtime import allotted_cores, choose_device, log
+from verdictmri.tables import tsv_bytes
 from verdictmri.workflows.preparation import Inputs, check_scan
+from verdictmri.workflows.study import study_samples
 
 
-def dataset_protocol(inputs: Inputs, signal_model: str | None) -> Protocol:
+def dataset_protocol(inputs: Inputs, physics: ModelChoice) -> Protocol:
     """The one protocol of the chosen scans."""
     first: tuple[str, SignalModel, Protocol] | None = None
     for session in inputs.sessions():
         session.problems.refuse_if_any()
         for scan in session.scans:
-            model = check_scan(scan, inputs, signal_model)
+            model = check_scan(scan, inputs, physics)
             name, first_model, protocol = first = first or (scan.name, model, scan.protocol)
             ours, theirs = (ProtocolIdentity.of(p, first_model) for p in (protocol, scan.protocol))
             if found := ours.differences(theirs):
@@ -35,15 +40,21 @@ def dataset_protocol(inputs: Inputs, signal_model: str | None) -> Protocol:
 
 
 def train_to_file(
-    path: Path, protocol: Protocol, signal_model: str | None, recipe: Recipe, device: str, overwrite: bool
+    path: Path, protocol: Protocol, inputs: Inputs | None, options: FitOptions, recipe: Recipe, overwrite: bool
 ) -> None:
+    """The IVIM networks learn from the dataset `inputs`."""
     protocol = protocol.select(~protocol.is_derived_trace)
-    model = choose_model(signal_model, protocol)
+    model, device = options.physics.model_for(protocol), choose_device(options.device)
     require_support(protocol, model)
     if path.exists() and not overwrite:
         raise InputError(f"{path}: exists. Give --overwrite to replace it.")
     path.parent.mkdir(parents=True, exist_ok=True)
-    progress = Progress(path.parent, path.with_name(f"{path.stem}_curve.tsv"))
-    weights = Weights.of(train(model, protocol, recipe, choose_device(device), progress)[0])
-    replace_bytes(path, weights.content)
+    curve_path = path.with_name(f"{path.stem}_curve.tsv")
+    if inputs and recipe.is_ivim_net:
+        samples = study_samples(inputs, model, protocol, (), allotted_cores())
+        network, curve = train_on_study(model, protocol, recipe, device, samples, None)
+        replace_bytes(curve_path, tsv_bytes([entry._asdict() for entry in curve]))
+    else:
+        network, _ = train(model, protocol, recipe, device, Progress(path.parent, curve_path))
+    replace_bytes(path, (weights := Weights.of(network)).content)
     log.info("Wrote a %s for %s to %s (SHA-256 %s)", recipe.network, model.name, path, weights.sha256)

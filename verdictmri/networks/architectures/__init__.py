@@ -1,4 +1,5 @@
-"""The networks of "Benchmark: Deep Learning Methods for VERDICT MRI in Brain Tumour Microstructure Characterisation".
+"""Each architecture is a `Body`, listed in recipe.py.
 
-Each is a `Body` in a file of its own, listed in `recipe.ARCHITECTURES`.
+All but the IVIM networks are from "Benchmark: Deep Learning Methods for VERDICT MRI in Brain Tumour Microstructure
+Characterisation".
 """

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from verdictmri.errors import InputError
-from verdictmri.networks.recipe import ARCHITECTURES
+from verdictmri.networks.recipe import ARCHITECTURES, IVIM_NETWORKS
 
 MAX_SIZE, MAX_WEIGHTS = 1024, 20_000_000
-ACTIVATIONS = {"relu": nn.ReLU, "silu": nn.SiLU}
+ACTIVATIONS = {"relu": nn.ReLU, "silu": nn.SiLU, "elu": nn.ELU}
 
 
 class Tuning(NamedTuple):
@@ -36,7 +36,8 @@ class Body(nn.Module):
 
 
 def body_class(architecture: str) -> type[Body]:
-    return getattr(import_module(f"{__package__}.{architecture}"), ARCHITECTURES[architecture])
+    module = "ivim_net" if architecture in IVIM_NETWORKS else architecture
+    return getattr(import_module(f"{__package__}.{module}"), (ARCHITECTURES | IVIM_NETWORKS)[architecture])
 
 
 def complete_settings(architecture: str, given: dict[str, Any]) -> dict[str, Any]:
@@ -46,7 +47,7 @@ def complete_settings(architecture: str, given: dict[str, Any]) -> dict[str, Any
     try:
         for name, value in given.items():
             if name not in settings:
-                raise ValueError(f"its settings are {', '.join(settings)}")
+                raise ValueError(f"its settings are {', '.join(settings) or 'none'}")
             wanted = type(settings[name])
             settings[name] = {"true": True, "false": False}[str(value).lower()] if wanted is bool else wanted(value)
             if wanted in (int, float) and not (wanted is int) <= settings[name] <= MAX_SIZE:

@@ -1,0 +1,109 @@
+"""Training on a study's own voxels, with the loss on the signal that the estimates predict."""
+
+from copy import deepcopy
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from verdictmri.networks.architectures.ivim_net import OUTPUTS, IvimNet
+from verdictmri.networks.checkpoints import Round
+from verdictmri.networks.identity import ProtocolIdentity
+from verdictmri.networks.loop import optimise, seeded
+from verdictmri.networks.network import Network
+from verdictmri.networks.plans import HELD_OUT_SHARE, network_settings, self_supervised_plan
+from verdictmri.networks.recipe import Recipe
+from verdictmri.networks.regressor import Regressor
+from verdictmri.physics.equation import SignalEquation
+from verdictmri.physics.models import SignalModel
+from verdictmri.physics.noise import SMALLEST_NOISE, with_noise_floor
+from verdictmri.physics.normalisation import Voxels
+from verdictmri.physics.protocol import Protocol
+from verdictmri.runtime import single_threaded
+
+
+class Sample(NamedTuple):
+    """Normalised voxels of one scan, in random order, and their protocol."""
+
+    voxels: Voxels
+    protocol: Protocol
+
+
+def pooled(samples: list[Sample]) -> Sample:
+    """For isotropic models, to which scans of one protocol are alike."""
+    voxels = [torch.cat(parts) for parts in zip(*(sample.voxels for sample in samples), strict=True)]
+    order = torch.randperm(len(voxels[0]), generator=torch.Generator().manual_seed(0))
+    return Sample(Voxels(*(part[order] for part in voxels)), samples[0].protocol)
+
+
+def train_on_study(
+    model: SignalModel,
+    protocol: Protocol,
+    recipe: Recipe,
+    device: torch.device,
+    samples: list[Sample],
+    start: Network | None,
+) -> tuple[Network, list[Round]]:
+    """Go on from the simulation-trained network `start` or, for the IVIM networks, from nothing."""
+    samples = samples if model.has_axis else [pooled(samples)]
+    with single_threaded(), seeded(device, recipe.seed):
+        if start:
+            regressor = deepcopy(start.regressor).requires_grad_(True)
+        else:
+            shells = len(samples[0].protocol.shells)
+            regressor = Regressor(recipe.architecture, network_settings(recipe), shells, shells, len(OUTPUTS))
+        network = Network(model, ProtocolIdentity.of(protocol, model), recipe, regressor).to(device)
+        scans = [_Scan(network, Voxels(*(part.to(device) for part in s.voxels)), s.protocol) for s in samples]
+        if isinstance(regressor.body, IvimNet):
+            _scale(regressor, regressor.body, scans[0].features, recipe)
+        # The paper's first network holds nothing out.
+        share = HELD_OUT_SHARE * (not recipe.is_paper or recipe.architecture != "ivim-net")
+        count = max(len(scan.features) for scan in scans)
+        plan = self_supervised_plan(recipe, count - int(share * count))
+
+        def batch_loss(batch: Tensor) -> Tensor:
+            if start:
+                regressor.eval()  # batch statistics and dropout stay as they were learned
+            scan = scans[int(batch[0]) % len(scans)]
+            held_out = int(share * len(scan.features))
+            return scan.loss(held_out + batch % (len(scan.features) - held_out))
+
+        def validation_loss() -> Tensor:
+            ends = [int(share * len(scan.features)) or len(scan.features) for scan in scans]
+            return torch.stack(
+                [s.loss(slice(min(n, plan.validated or n))) for s, n in zip(scans, ends, strict=True)]
+            ).mean()
+
+        with torch.backends.cudnn.flags(enabled=False):  # whose recurrent layers have no gradient in that mode
+            title = f"Training {recipe.network} on the study"
+            curve = optimise(network, batch_loss, validation_loss, count - int(share * count), plan, recipe.seed, title)
+    return network.cpu(), curve
+
+
+class _Scan:
+    def __init__(self, network: Network, voxels: Voxels, protocol: Protocol) -> None:
+        self._network, self._voxels = network, voxels
+        self.features, self._axis = network.features(protocol, voxels.signal)(voxels)
+        self._equation = SignalEquation(network.model, protocol, voxels.signal)
+
+    def loss(self, rows: Tensor | slice) -> Tensor:
+        signal, noise = (part[rows] for part in self._voxels)
+        values = self._network(self.features[rows]) | ({} if self._axis is None else {"axis": self._axis[rows]})
+        predicted = self._equation.scaled(values, signal)
+        if self._network.recipe.is_ivim_net:
+            return (predicted - signal).square().mean()
+        # As in least squares, but each voxel counts the same, and one that is far off counts less.
+        weight = noise.clamp_min(SMALLEST_NOISE) ** -2
+        misfit = ((with_noise_floor(predicted, noise.clamp_min(1e-6)) - signal).square() * weight).mean(1)
+        return misfit.log1p().mean()
+
+
+def _scale(regressor: Regressor, body: IvimNet, signals: Tensor, recipe: Recipe) -> None:
+    """The paper's networks take the normalised signals as they are."""
+    if recipe.is_paper:
+        regressor.whitening.copy_(torch.eye(signals.shape[1]))
+    else:
+        regressor.calibrate(signals.repeat(2, 1), signals.new_zeros(2, len(OUTPUTS)), decorrelate=True)
+    scale, shift = signals.new_tensor(body.paper_scaling if recipe.is_paper else body.scaling)
+    regressor.target_scale.copy_(scale)
+    regressor.target_mean.copy_(shift)
