@@ -4,7 +4,7 @@ A protocol is a table here: a row per volume of b, gx, gy, gz, δ, Δ and TE.
 """
 
 import numpy as np
-from scipy.optimize import brentq
+from scipy.optimize import brentq, nnls
 from scipy.special import erf, spherical_jn
 
 from verdictmri import Protocol
@@ -59,6 +59,22 @@ def attenuation(table, tissue):
             + tissue.get("ffw", 0) * np.exp(-b / 1000 * 3)
         )
     return signals
+
+
+RADII = np.linspace(0.01, 15.1, 17)
+
+
+def ridge(atoms, signal):
+    count = atoms.shape[1]
+    return nnls(np.vstack([atoms, np.sqrt(0.001) * np.eye(count)]), np.r_[signal, np.zeros(count)])[0]
+
+
+def amico_weights(table, tissue_of_atoms, signals):
+    """The published problem, voxel by voxel."""
+    atoms = attenuation(table, tissue_of_atoms).T
+    b0s = np.stack([signals[:, (table[:, 0] == 0) & (table[:, 6] == te)].mean(1) for te in table[:, 6]], axis=1)
+    lengths = np.linalg.norm(atoms, axis=0)
+    return np.array([ridge(atoms / lengths, y) for y in signals / b0s]) / lengths
 
 
 def random_tissue(shape, with_axis=False, seed=0):

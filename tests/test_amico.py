@@ -4,8 +4,7 @@ import torch
 from datasets import read_sidecar
 from hypothesis import given
 from hypothesis import strategies as st
-from oracle import BRAIN, PROSTATE, attenuation, measure, protocol_of, tissue_for
-from scipy.optimize import nnls
+from oracle import BRAIN, PROSTATE, RADII, amico_weights, measure, protocol_of, ridge, tissue_for
 
 import verdictmri
 from verdictmri.fitting.amico import nonnegative_ridge
@@ -13,30 +12,22 @@ from verdictmri.fitting.amico import nonnegative_ridge
 JITTERED = PROSTATE * np.where(np.arange(7) == 0, np.random.default_rng(0).uniform(0.99, 1.01, (20, 1)), 1)
 
 
-def ridge(atoms, signal):
-    count = atoms.shape[1]
-    return nnls(np.vstack([atoms, np.sqrt(0.001) * np.eye(count)]), np.r_[signal, np.zeros(count)])[0]
-
-
 @pytest.mark.parametrize("snr", [10, 50, np.inf])
 @pytest.mark.parametrize("table", [PROSTATE, JITTERED, BRAIN], ids=["prostate", "jittered", "brain"])
 @pytest.mark.parametrize("outer", [[2.0], np.linspace(0.5, 3, 6)], ids=["fixed", "free"])
 def test_amico_solves_the_published_problem(table, snr, outer):
-    model, radii = "verdict-prostate" + "-dee" * (len(outer) > 1), np.linspace(0.01, 15.1, 17)
+    model = "verdict-prostate" + "-dee" * (len(outer) > 1)
     signals = measure(table, tissue_for(model, (100,))[1], snr)
     maps = verdictmri.fit(signals, protocol_of(table), "amico", signal_model=model)
 
     kind = np.repeat([0, 1, 2], [17, len(outer), 1])
     tissue = dict(zip(("fic", "fee", "fvasc"), np.eye(3)[:, kind], strict=True))
-    tissue |= {"radius": np.resize(radii, len(kind)), "dee": np.r_[np.ones(17), outer, 1]}
-    atoms = attenuation(table, tissue).T
-    b0s = np.stack([signals[:, (table[:, 0] == 0) & (table[:, 6] == te)].mean(1) for te in table[:, 6]], axis=1)
-    lengths = np.linalg.norm(atoms, axis=0)
-    x = np.array([ridge(atoms / lengths, y) for y in signals / b0s]) / lengths
+    tissue |= {"radius": np.resize(RADII, len(kind)), "dee": np.r_[np.ones(17), outer, 1]}
+    x = amico_weights(table, tissue, signals)
     for number, name in enumerate(("fic", "fee", "fvasc")):
         np.testing.assert_allclose(maps[name], x[:, kind == number].sum(1) / x.sum(1), atol=2e-4)
     cells = x[:, :17].sum(1) > 0.01
-    np.testing.assert_allclose(maps["radius"][cells], x[cells, :17] @ radii / x[cells, :17].sum(1), atol=0.01)
+    np.testing.assert_allclose(maps["radius"][cells], x[cells, :17] @ RADII / x[cells, :17].sum(1), atol=0.01)
 
 
 @given(st.integers(0, 10_000), st.integers(1, 8), st.integers(1, 25))

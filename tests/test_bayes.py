@@ -29,7 +29,7 @@ def sample(log_density, start, steps=2400):
             taken = np.log(random.random(density.shape)) < trial_density - density
         points, density = np.where(taken[..., None], trial, points), np.where(taken, trial_density, density)
         history.append(points)
-    return np.array(history[steps // 3 :])
+    return np.array(history[steps // 3 :: steps // 2400])
 
 
 def assert_within_monte_carlo_error(ours, statistic, draws):
@@ -105,7 +105,9 @@ def test_the_prostate_agrees_with_a_markov_chain(model, snr):
         )
 
     names = ["fic", "fee", "radius", "dee"]
-    draws = sample(log_density, np.column_stack([truth.get(name, np.full(VOXELS, 2)) for name in names]))
+    # With dee free, the posterior has a thin tail at small radii that a short chain seldom enters.
+    start = np.column_stack([truth.get(name, np.full(VOXELS, 2)) for name in names])
+    draws = sample(log_density, start, 20_000 if "dee" in model else 2400)
     by_name = dict(zip(names, np.moveaxis(draws, -1, 0), strict=True)) | {"fvasc": 1 - draws[..., :2].sum(-1)}
     for name in truth:
         assert_within_monte_carlo_error(maps[name], mean, by_name[name])

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from datasets import assert_mentions, assert_same, read_sidecar, run, write_shells
-from oracle import BRAIN, NECK, PROSTATE, measure, protocol_of, random_tissue, tissue_for
+from oracle import BRAIN, NECK, PROSTATE, RADII, amico_weights, measure, protocol_of, random_tissue, tissue_for
 
 import verdictmri
 from verdictmri import InputError
@@ -15,7 +15,11 @@ def test_a_study_can_use_its_own_constants(method):
     truth["fee"] = 1 - truth["fic"]
     fix = {"dic": 1, "dee": 1.5, "fvasc": 0}
     maps = verdictmri.fit(measure(PROSTATE, truth), protocol_of(PROSTATE), method, fix=fix, sigma=1)
-    np.testing.assert_allclose(maps["fic"], truth["fic"], atol=0.05 if method == "amico" else 0.005)
+    if method == "amico":  # its ridge biases even noise-free data, so it is held to its own problem
+        atoms = {"fic": np.r_[np.ones(17), 0], "fee": np.r_[np.zeros(17), 1], "radius": np.r_[RADII, 1]}
+        weights = amico_weights(PROSTATE, atoms | fix, measure(PROSTATE, truth))
+        truth["fic"] = weights[:, :17].sum(1) / weights.sum(1)
+    np.testing.assert_allclose(maps["fic"], truth["fic"], atol=0.005)
     np.testing.assert_allclose(maps["fvasc"], 0, atol=1e-4)
 
 

@@ -4,6 +4,7 @@ import csv
 import json
 import shutil
 from collections import defaultdict
+from itertools import product
 
 import nibabel as nib
 import numpy as np
@@ -106,9 +107,8 @@ def test_packed_spheres_give_their_fraction_and_radius(reference):
     protocol = Protocol(rows[0, :, 2], None, rows[0, :, 3], rows[0, :, 4])
     options = {"signal_model": "verdict-prostate-dee", "fix": {"fvasc": 0, "dic": 1.56}, "noise_model": "gaussian"}
     maps = verdictmri.fit(rows[..., 6], protocol, "nlls", **options)
-    print(maps["fic"], maps["radius"] / (rows[:, 0, 0] / 2))
     np.testing.assert_allclose(maps["fic"], 0.618, atol=0.005)
-    np.testing.assert_allclose(maps["radius"] / (rows[:, 0, 0] / 2), 1.025, atol=0.005)
+    np.testing.assert_allclose(maps["radius"] / (rows[:, 0, 0] / 2), 1.025, atol=0.01)  # 2–3% when rounded
 
 
 @pytest.mark.parametrize("snr", [30, 100])
@@ -120,12 +120,19 @@ def test_osipis_tissues_are_recovered_as_well_as_by_its_median_algorithm(referen
     noise = np.random.default_rng(0).normal(0, 1 / snr, (2, *clean.shape))
     with (reference / "ivim/reference_output.csv").open() as file:
         rows = [row for row in csv.DictReader(file) if row["Region"] in tissues and row["SNR"] == str(snr)]
-    for method in ("nlls", "bayes", "dl"):
-        maps = verdictmri.fit(np.hypot(clean + noise[0], noise[1]), Protocol(b), method, signal_model="ivim")
-        for name, (key, unit) in names.items():
-            theirs = defaultdict(list)
-            for row in rows:
-                true, mean, sd = (float(row[key + end].replace("NA", "inf")) for end in ("", "_mu", "_std"))
-                theirs[row["Algorithm"]].append(unit * np.hypot(mean - true, sd))
-            ours = np.sqrt(np.square(maps[name] - truth[name]).mean(axis=1))
-            print(snr, method, name, ours.mean(), np.median([np.mean(errors) for errors in theirs.values()]))
+    theirs = {name: defaultdict(list) for name in names}
+    for row, (name, (key, unit)) in product(rows, names.items()):
+        true, mean, sd = (float(row[key + end].replace("NA", "inf")) for end in ("", "_mu", "_std"))
+        theirs[name][row["Algorithm"]].append(unit * np.hypot(mean - true, sd))
+    # The error in dp is set by how far a fitter may stray. With the default bound of 500, only bayes keeps within.
+    for method, compared, options in (
+        ("bayes", names, {}),
+        ("nlls", ["fp", "dt"], {}),
+        ("dl", ["fp", "dt"], {}),
+        ("nlls", names, {"bounds": {"dp": (5, 150)}}),
+    ):
+        signals = np.hypot(clean + noise[0], noise[1])
+        maps = verdictmri.fit(signals, Protocol(b), method, signal_model="ivim", **options)
+        for name in compared:
+            ours = np.sqrt(np.square(maps[name] - truth[name]).mean(axis=1)).mean()
+            assert ours <= np.median([np.mean(errors) for errors in theirs[name].values()]), (method, name)

@@ -38,7 +38,8 @@ for line in sys.stdin:
 
 
 BRIEF_TRAINING = """
-from verdictmri.cli.main import FitOptions, Recipe, main
+from verdictmri.cli.main import FitOptions, main
+from verdictmri.networks.recipe import Recipe
 FitOptions.recipe = Recipe(steps=1000)
 main()
 """

@@ -128,11 +128,10 @@ class GridPosterior(CompartmentFitter):
 class IvimPosterior(GridPosterior):
     """The likelihood is SSE^(−N/2) over the N volumes, and estimates are the modes of the marginals."""
 
-    passes = (9, 12, 14, 24)
-
     def __init__(self, model: SignalModel, protocol: Protocol, like: Tensor, priors: Priors | None) -> None:
         super().__init__(model, protocol, like)
         self._priors = priors
+        self.passes = (9, 12, 14, 24) if all(self._free) else (24, 32, 32, 48)
 
     def data(self, voxels: Voxels) -> tuple[Tensor, Tensor, Tensor]:
         summary, scatter = self.form.summary(Targets.of(voxels, "gaussian"))

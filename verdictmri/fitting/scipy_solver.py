@@ -20,8 +20,16 @@ def minimise(problem: Problem, starts: Tensor) -> Tensor:
 
 
 def _one_voxel(problem: Problem, voxel: Tensor, starts: Tensor) -> Tensor:
+    low, high = np.array([problem.low, problem.high])
+    free = low < high  # scipy cannot hold a coordinate still
+
+    def whole(points: np.ndarray) -> Tensor:
+        filled = np.tile(low, (len(points), 1))
+        filled[:, free] = points
+        return torch.from_numpy(filled)
+
     def residuals(points: np.ndarray) -> np.ndarray:
-        return problem.residuals(torch.from_numpy(points).T, voxel).numpy()
+        return problem.residuals(whole(points).T, voxel).numpy()
 
     def jacobian(point: np.ndarray) -> np.ndarray:
         # All differences in one call, which costs no more than one of them.
@@ -29,7 +37,7 @@ def _one_voxel(problem: Problem, voxel: Tensor, starts: Tensor) -> Tensor:
         rows = residuals(np.vstack([point, point + np.diag(steps)]))
         return (rows[1:] - rows[0]).T / steps
 
-    candidates = starts.numpy().clip(problem.low, problem.high)
+    candidates = starts.numpy().clip(low, high)[:, free]
     start = candidates[np.square(residuals(candidates)).sum(1).argmin()]
-    bounds = problem.low, np.maximum(problem.high, np.add(problem.low, 1e-12))  # scipy wants room in a fixed fraction
-    return torch.from_numpy(least_squares(lambda point: residuals(point[None])[0], start, jacobian, bounds).x)
+    found = least_squares(lambda point: residuals(point[None])[0], start, jacobian, (low[free], high[free]))
+    return whole(found.x[None])[0]

@@ -70,7 +70,7 @@ def _checked(model: SignalModel, name: str, low: float, high: float) -> tuple[fl
         raise InputError(
             f"{model.name} has no '{name}' that can be fixed or bounded. It has: {listing(allowed) or 'none'}."
         )
-    if name in model.constants and low != high:
+    if name in model.constants and low < high:
         raise InputError(
             f"{name} is a constant of {model.name}. Fix it at another value, or choose a model that fits it."
         )
@@ -81,7 +81,7 @@ def _checked(model: SignalModel, name: str, low: float, high: float) -> tuple[fl
             if name == "dtra"
             else f"give values from {least:g} to {most:g}, the lower first"
         )
-        found = f"{low:g}" if low == high else f"{low:g} to {high:g}"
+        found = " to ".join(dict.fromkeys(f"{value:g}" for value in (low, high)))
         raise InputError(f"{name} cannot be {found}: {rule}. Units are µm and µm²/ms (10⁻³ mm²/s).")
     return low, high
 
