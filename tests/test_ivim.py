@@ -99,3 +99,14 @@ def test_the_papers_training_can_be_rerun(study, network):
     assert read_sidecar(study.out, "fp")["Model"]["Options"]["Network"] == network
     assert min(losses) < losses[0]
     assert (attenuation(NECK, maps) <= 1 + 1e-6).all()
+
+
+def test_the_network_halves_the_noise_of_common_tissue_and_still_finds_a_rare_one():
+    truth = {"fp": np.r_[[0.15] * 4000, [0.4] * 20], "dt": np.r_[[1.4] * 4000, [0.6] * 20], "dp": np.full(4020, 30)}
+    signals, protocol = measure(NECK, truth, snr=40), protocol_of(NECK)
+    network = verdictmri.fit(signals, protocol, model="ivim-net-mod")
+    assert (
+        network["fp"][:4000].std()
+        < verdictmri.fit(signals, protocol, "nlls", signal_model="ivim")["fp"][:4000].std() / 2
+    )
+    assert [network[name][4000:].mean() for name in ("fp", "dt")] == pytest.approx([0.4, 0.6], rel=0.1)

@@ -1,5 +1,6 @@
 """Training on a study's own voxels, with the loss on the signal that the estimates predict."""
 
+import math
 from copy import deepcopy
 from typing import NamedTuple
 
@@ -16,10 +17,13 @@ from verdictmri.networks.recipe import Recipe
 from verdictmri.networks.regressor import Regressor
 from verdictmri.physics.equation import SignalEquation
 from verdictmri.physics.models import SignalModel
-from verdictmri.physics.noise import SMALLEST_NOISE, with_noise_floor
+from verdictmri.physics.noise import SMALLEST_NOISE, add_rician_noise, with_noise_floor
 from verdictmri.physics.normalisation import Voxels
 from verdictmri.physics.protocol import Protocol
 from verdictmri.runtime import single_threaded
+from verdictmri.simulation.priors import sample_parameters
+
+_SIMULATED_SHARE = 0.3
 
 
 class Sample(NamedTuple):
@@ -46,6 +50,8 @@ def train_on_study(
 ) -> tuple[Network, list[Round]]:
     """Go on from the simulation-trained network `start` or, for the IVIM networks, from nothing."""
     samples = samples if model.has_axis else [pooled(samples)]
+    if recipe.is_ivim_net and not recipe.is_paper:
+        samples = [pooled([*samples, _any_tissue(model, samples[0])])]
     with single_threaded(), seeded(device, recipe.seed):
         if start:
             regressor = deepcopy(start.regressor).requires_grad_(True)
@@ -80,17 +86,36 @@ def train_on_study(
     return network.cpu(), curve
 
 
+def _any_tissue(model: SignalModel, study: Sample) -> Sample:
+    """Simulated voxels with the study's noise levels. Without them, a rare lesion is drawn towards common tissue."""
+    generator, noise = torch.Generator().manual_seed(0), study.voxels.noise
+    noise = noise[: math.ceil(_SIMULATED_SHARE * len(noise))]
+    values = sample_parameters(model, len(noise), generator)
+    for name, power in (("fp", 4), ("dt", 1.5)):  # real tissue lies low in these ranges
+        low, high = model.bounds[name]
+        values[name] = low + (high - low) * torch.rand(len(noise), generator=generator) ** power
+    signal = SignalEquation(model, study.protocol, noise)(values | {"ft": 1 - values["fp"]})
+    return Sample(Voxels(add_rician_noise(signal, noise, generator), noise), study.protocol)
+
+
 class _Scan:
     def __init__(self, network: Network, voxels: Voxels, protocol: Protocol) -> None:
         self._network, self._voxels = network, voxels
-        self.features, self._axis = network.features(protocol, voxels.signal)(voxels)
+        self._features = network.features(protocol, voxels.signal)
+        self.features, self._axis = self._features(voxels)
         self._equation = SignalEquation(network.model, protocol, voxels.signal)
 
     def loss(self, rows: Tensor | slice) -> Tensor:
         signal, noise = (part[rows] for part in self._voxels)
-        values = self._network(self.features[rows]) | ({} if self._axis is None else {"axis": self._axis[rows]})
+        features, recipe = self.features[rows], self._network.recipe
+        if recipe.is_ivim_net and not recipe.is_paper and self._network.training:
+            # Adding noise to the input and taking the same from the target leaves the two with independent noise.
+            # Then following the noise no longer pays, and the network learns what tissue the study holds.
+            added = torch.randn_like(signal).mul_(noise)
+            features, signal = self._features(Voxels(signal + added, noise))[0], signal - added
+        values = self._network(features) | ({} if self._axis is None else {"axis": self._axis[rows]})
         predicted = self._equation.scaled(values, signal)
-        if self._network.recipe.is_ivim_net:
+        if recipe.is_ivim_net:
             return (predicted - signal).square().mean()
         # As in least squares, but each voxel counts the same, and one that is far off counts less.
         weight = noise.clamp_min(SMALLEST_NOISE) ** -2

@@ -118,7 +118,7 @@ def consistency(setup: Experiment) -> Rows:
 
 
 def repeatability(setup: Experiment) -> Rows:
-    """The voxelwise wCV between two scans that differ only in noise, and the bias as a share of the true mean."""
+    """The voxelwise wCV of two scans that differ only in noise, the bias as a share of the true mean, and RMSE."""
     (scan, truth, _), (rescan, _, _) = setup.scan(0), setup.scan(1)
     rows = []
     for name, entrant in setup.entrants.items():
@@ -127,6 +127,7 @@ def repeatability(setup: Experiment) -> Rows:
         for p in setup.model.free:
             row[f"wcv_{p}"] = within_subject_cv(first[p][both], second[p][both])
             row[f"bias_{p}"] = float((first[p] + second[p])[both].mean() / 2 / truth[p][both].mean() - 1)
+            row[f"rmse_{p}"] = float(np.sqrt(np.square(first[p] - truth[p])[both].mean()))
         rows.append({"model": name} | row)
     return rows
 
