@@ -36,6 +36,25 @@ def test_adc_matches_the_siemens_scanners_own_map(study, reference):
     assert np.mean(np.abs(maps["adc"][head] / scanner[head] - 1) <= 0.01) >= 0.9
 
 
+def test_pooling_makes_two_halves_of_a_measured_scan_agree_and_removes_no_anatomy(reference):
+    stem = reference / "scanner/siemens/DWI_dir80_PA_10"
+    image, b, directions = nib.load(f"{stem}.nii.gz"), np.loadtxt(f"{stem}.bval"), np.loadtxt(f"{stem}.bvec").T
+    signals, size = image.get_fdata(), image.header.get_zooms()[:3]
+    head = signals[..., 0] > signals[..., 0].mean()
+    halves = [np.r_[np.flatnonzero(b < 10), np.flatnonzero(b > 10)[start::2]] for start in (0, 1)]
+
+    def adc(volumes, spatial):
+        options = {"signal_model": "adc", "mask": head, "spatial": spatial, "voxel_size": size}
+        return verdictmri.fit(signals[..., volumes], Protocol(b[volumes], directions[volumes]), "nlls", **options)[
+            "adc"
+        ]
+
+    (first, second), (pooled, other) = ([adc(half, spatial)[head] for half in halves] for spatial in (False, True))
+    whole = np.isfinite(first + second)
+    assert np.std((pooled - other)[whole]) < 0.9 * np.std((first - second)[whole])
+    assert abs(np.corrcoef((pooled - first)[whole], second[whole])[0, 1]) < 0.15
+
+
 @pytest.mark.parametrize(
     "name", ["scanner/ge/Ref/Ax_DWI_TENSOR_R2_1", "small_brain/small_64D", "small_brain/small_101D"]
 )

@@ -19,6 +19,7 @@ from verdictmri.physics.normalisation import Normaliser
 from verdictmri.physics.protocol import Protocol
 from verdictmri.physics.requirements import require_support
 from verdictmri.preprocess.signals import Signals
+from verdictmri.preprocess.spatial import Pooled
 from verdictmri.runtime import allotted_cores, single_threaded
 
 _SAMPLE_VOXELS, _SAMPLE_VALUES = 20_000, 4_000_000
@@ -41,6 +42,8 @@ def fit(
     priors: str | PathLike[str] | None = None,
     mask: ArrayLike | None = None,
     sigma: float | Sequence[float] | None = None,
+    spatial: bool = False,
+    voxel_size: Sequence[float] | None = None,
     device: str = "auto",
     nprocs: int | None = None,
     seed: int = 0,
@@ -57,6 +60,7 @@ def fit(
         solver, noise_model: for "nlls": "batched" or "scipy", and "rician" or "gaussian".
         mask: of shape (...). Maps are 0 outside it. By default all voxels are fitted.
         sigma: the noise level in the units of the signals, for all series or for each. By default it is estimated.
+        spatial, voxel_size: pool like neighbours first. It needs an image, whose voxels are cubes by default.
         device, nprocs: "auto", "cpu" or "cuda", and the number of cores, by default all that are allotted.
 
     A voxel that cannot be fitted is NaN. Supervised networks and "bayes" add SD maps, such as `ficsd`.
@@ -82,6 +86,7 @@ def fit(
             device,
             nprocs,
             seed,
+            spatial,
         )
     )
     data = np.asarray(signals)
@@ -93,6 +98,14 @@ def fit(
     inside = np.ones(data.shape[:-1], dtype=bool) if mask is None else np.asarray(mask) > 0
     if inside.shape != data.shape[:-1]:
         raise InputError(f"The mask has shape {inside.shape}, but the signals need {data.shape[:-1]}.")
+    size = np.ones(inside.ndim) if voxel_size is None else np.asarray(voxel_size, dtype=float)
+    if spatial and not (
+        inside.ndim in (2, 3) and size.shape == (inside.ndim,) and (np.isfinite(size) & (size > 0)).all()
+    ):
+        raise InputError(
+            f"spatial needs an image of 2 or 3 dimensions, and a positive voxel size for each. The image has shape "
+            f"{inside.shape}, and voxel_size is {voxel_size}."
+        )
     if protocol.is_derived_trace.any():
         data, protocol = data[..., ~protocol.is_derived_trace], protocol.select(~protocol.is_derived_trace)
     physics = options.physics.model_for(protocol)
@@ -101,17 +114,26 @@ def fit(
     with single_threaded():
         prepared = Signals.of(data, protocol, levels)
     learned = choose_learned(options, physics, protocol, lambda: [sample_voxels(physics, prepared, inside)])
-    return fit_signals(make_fitter(options, physics, protocol, learned), prepared, inside, options)
+    return fit_signals(make_fitter(options, physics, protocol, learned), prepared, inside, options, size)
 
 
-def fit_signals(fitter: Fitter, signals: Signals, mask: np.ndarray, options: FitOptions) -> dict[str, np.ndarray]:
+def fit_signals(
+    fitter: Fitter, signals: Signals, mask: np.ndarray, options: FitOptions, voxel_size: ArrayLike = 1
+) -> dict[str, np.ndarray]:
     """Maps on the grid: 0 outside the mask, and NaN for a voxel inside it that could not be fitted."""
     rows = signals.fittable(mask)
     blank = np.where(signals.table.flatten(mask), np.float32(np.nan), np.float32(0))
-    maps = {}
-    fitted = fitter.fit(
-        signals.table, rows, signals.sigma, options.maps(fitter.model), options.nprocs or allotted_cores()
+    maps, threads = {}, options.nprocs or allotted_cores()
+
+    def as_measured(chunk: slice) -> tuple[torch.Tensor, torch.Tensor]:
+        return torch.from_numpy(signals.table.rows(rows[chunk])), torch.tensor(signals.sigma)
+
+    source = (
+        Pooled(signals, rows, np.asarray(voxel_size), not fitter.model.compartments, threads)
+        if options.spatial
+        else as_measured
     )
+    fitted = fitter.fit(source, len(rows), options.maps(fitter.model), threads)
     for name, values in fitted.items():
         image = blank.copy() if values.ndim == 1 else np.repeat(blank[:, None], values.shape[1], axis=1)
         image[rows] = values

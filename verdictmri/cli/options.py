@@ -174,6 +174,9 @@ fitting = together(
     click.argument("out", type=OUTPUT_FOLDER),
     physics(),
     preparation,
+    click.option(
+        "--spatial", is_flag=True, help="Pool each voxel with its neighbours of the same tissue, for less noise."
+    ),
     device,
     seed,
     overwrite,

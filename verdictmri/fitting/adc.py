@@ -23,7 +23,7 @@ class LogLinearFitter(Fitter):
         self._b = like.new_tensor(protocol.b[self._volumes])
 
     def __call__(self, raw: Tensor, sigma: Tensor) -> Values:
-        raw, sigma = raw[:, self._volumes], sigma[self.protocol.series[self._volumes].tolist()]
+        raw, sigma = raw[:, self._volumes], sigma[..., self.protocol.series[self._volumes].tolist()]
         # A value rounded to zero has no logarithm, and is left out.
         used = (raw > 0).to(raw.dtype)
         log_signal = torch.where(raw > 0, raw, 1).log()

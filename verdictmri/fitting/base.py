@@ -1,7 +1,7 @@
 """What every fitter is, and the loop that feeds it voxels."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -13,7 +13,9 @@ from verdictmri.physics.noise import has_dropouts, highest_explained_misfit, red
 from verdictmri.physics.normalisation import Normaliser, Voxels
 from verdictmri.physics.protocol import Protocol
 from verdictmri.runtime import chunks, in_threads, progress, single_threaded
-from verdictmri.voxel_table import VoxelTable
+
+# Gives some voxels' raw signals, and the noise level of each series: (series,) or (voxels, series).
+Source = Callable[[slice], tuple[Tensor, Tensor]]
 
 
 class Fitter(ABC):
@@ -27,7 +29,7 @@ class Fitter(ABC):
 
     @abstractmethod
     def __call__(self, raw: Tensor, sigma: Tensor) -> Values:
-        """The model's maps from `raw`, (voxels, volumes), and the noise level of each series.
+        """The model's maps from what a `Source` gives.
 
         `raw` may be overwritten. A voxel that cannot be fitted has a `chi2` of NaN.
         """
@@ -35,16 +37,13 @@ class Fitter(ABC):
     def chunk_size(self) -> int:
         return max(1, self.chunk_elements[self.like.device.type] // max(len(self.protocol), 64))
 
-    def fit(
-        self, table: VoxelTable, voxels: np.ndarray, sigma: np.ndarray, names: Sequence[str], nprocs: int
-    ) -> dict[str, np.ndarray]:
-        """These maps over the rows `voxels` of the table, NaN where a fit gave no finite result."""
-        maps = {name: np.empty((len(voxels), 3) if name == "axis" else len(voxels), np.float32) for name in names}
-        noise = self.like.new_tensor(sigma)
+    def fit(self, source: Source, voxels: int, names: Sequence[str], nprocs: int) -> dict[str, np.ndarray]:
+        """These maps over all voxels of the source, NaN where a fit gave no finite result."""
+        maps = {name: np.empty((voxels, 3) if name == "axis" else voxels, np.float32) for name in names}
 
         @torch.inference_mode()
         def fit_chunk(chunk: slice) -> int:
-            values = self(torch.from_numpy(table.rows(voxels[chunk])).to(self.like), noise)
+            values = self(*(part.to(self.like) for part in source(chunk)))
             failed = ~values["chi2"].isfinite().cpu().numpy()
             for name, target in maps.items():
                 target[chunk] = values[name].cpu().numpy()
@@ -52,8 +51,8 @@ class Fitter(ABC):
             return len(failed)
 
         threads = nprocs if self.like.device.type == "cpu" else 1
-        with single_threaded(), progress("Fitting", len(voxels)) as advance:
-            for count in in_threads(fit_chunk, chunks(len(voxels), self.chunk_size()), threads):
+        with single_threaded(), progress("Fitting", voxels) as advance:
+            for count in in_threads(fit_chunk, chunks(voxels, self.chunk_size()), threads):
                 advance(count)
         return maps
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from verdictmri.fitting import levenberg_marquardt
-from verdictmri.fitting.base import CompartmentFitter
+from verdictmri.fitting.base import CompartmentFitter, Source
 from verdictmri.fitting.objective import Targets, VolumeProblem
 from verdictmri.fitting.separable import Separable, ShellProblem
 from verdictmri.fitting.starts import Starts
@@ -16,7 +16,6 @@ from verdictmri.physics.equation import Values
 from verdictmri.physics.models import SignalModel
 from verdictmri.physics.normalisation import Voxels
 from verdictmri.physics.protocol import Protocol
-from verdictmri.voxel_table import VoxelTable
 
 _FIRST_STARTS = 4
 
@@ -63,18 +62,16 @@ class ScipyLeastSquares(LeastSquares):
     def chunk_size(self) -> int:
         return 32
 
-    def fit(
-        self, table: VoxelTable, voxels: np.ndarray, sigma: np.ndarray, names: Sequence[str], nprocs: int
-    ) -> dict[str, np.ndarray]:
-        if nprocs == 1 or len(voxels) <= self.chunk_size():
-            return super().fit(table, voxels, sigma, names, 1)
+    def fit(self, source: Source, voxels: int, names: Sequence[str], nprocs: int) -> dict[str, np.ndarray]:
+        if nprocs == 1 or voxels <= self.chunk_size():
+            return super().fit(source, voxels, names, 1)
         # Unlike the standard library's pools, loky does not need a `__main__` guard in the user's script.
         from loky import ProcessPoolExecutor
 
         with ProcessPoolExecutor(nprocs, env={"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}) as pool:
             self._run = lambda *call: pool.submit(*call).result()
             try:
-                return super().fit(table, voxels, sigma, names, nprocs)
+                return super().fit(source, voxels, names, nprocs)
             finally:
                 del self._run
 

@@ -38,6 +38,7 @@ class FitOptions:
     device: str = "auto"
     nprocs: int | None = None
     seed: int = 0
+    spatial: bool = False
 
     def __post_init__(self) -> None:
         for name, allowed in {"method": METHODS, "solver": SOLVERS, "noise_model": NOISE_MODELS}.items():
@@ -85,9 +86,9 @@ class FitOptions:
     @property
     def label(self) -> str:
         """The `desc` of the maps' file names."""
-        if self.method != "dl":
-            return self.method + "scipy" * (self.solver == "scipy")
-        return self.recipe.architecture.replace("-", "") + "ss" * (self.self_supervised and not self.recipe.is_ivim_net)
+        name = self.recipe.architecture.replace("-", "") if self.method == "dl" else self.method
+        further = self.self_supervised and not self.recipe.is_ivim_net
+        return name + "scipy" * (self.solver == "scipy") + "ss" * further + "spatial" * self.spatial
 
     def maps(self, model: SignalModel) -> tuple[str, ...]:
         has_deviations = self.method == "bayes" or (self.method == "dl" and not self.recipe.self_supervised)
@@ -105,4 +106,4 @@ class FitOptions:
                 if model.compartments
                 else {"Solver": "log-linear"}
             )
-        return {"Method": self.method} | own
+        return {"Method": self.method} | own | ({"Spatial": True} if self.spatial else {})

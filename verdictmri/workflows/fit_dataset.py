@@ -97,7 +97,13 @@ def fit_scan(scan: Scan, inputs: Inputs, out: Path, options: FitOptions, overwri
         partial(study_samples, inputs, model, scan.protocol, options.sigma, threads),
     )
     learned = choose_learned(options, model, scan.protocol, study, kept)
-    maps = fit_signals(make_fitter(options, model, signals.protocol, learned), signals, prepared.mask, options)
+    maps = fit_signals(
+        make_fitter(options, model, signals.protocol, learned),
+        signals,
+        prepared.mask,
+        options,
+        prepared.assembled.grid.voxel_size,
+    )
     total, unfitted = int(prepared.mask.sum()), int(np.isnan(maps["chi2"]).sum())
     unexplained = int(np.nansum(maps.get("unexplained", 0)))
     if unfitted == total:

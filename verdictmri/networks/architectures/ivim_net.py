@@ -14,14 +14,14 @@ OUTPUTS = ("fp", "dt", "dp", "s0")
 class IvimNet(Body):
     """Three ELU layers as wide as the input, and the absolute value of each output."""
 
-    tuning = Tuning({}, steps=4000, batch=512, learning_rate=5e-3)
+    tuning = Tuning({"widening": 4}, steps=6000, batch=1024, learning_rate=1e-2)
     # What outputs are multiplied by, and what is added: in the paper, which works in mm²/s, and by default.
     paper_scaling = (1.0, 1000.0, 1000.0, 1.0), (0.0, 0.0, 0.0, 0.0)
     scaling = (0.1, 0.5, 10.0, 0.05), (0.15, 1.2, 30.0, 1.0)
 
-    def __init__(self, inputs: int, outputs: int) -> None:
+    def __init__(self, inputs: int, outputs: int, widening: int = 1) -> None:
         super().__init__()
-        self.layers = perceptron([inputs] * 4 + [outputs], "elu")
+        self.layers = perceptron([inputs, *[widening * inputs] * 3, outputs], "elu")
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self.layers(inputs)

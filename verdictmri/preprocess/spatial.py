@@ -1,0 +1,147 @@
+"""Pooling each voxel's signal with those of its neighbours that hold the same tissue.
+
+Likeness is judged on a guide of a few numbers per voxel. One voxel's guide is too noisy to show a faint edge, so the
+guide is itself pooled first, over a smaller neighbourhood.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding, embedding_bag
+
+from verdictmri.physics.axes import quadratic_terms
+from verdictmri.physics.echoes import echo_labels
+from verdictmri.physics.models import DIRECTIONS_FOR_AN_AXIS
+from verdictmri.physics.protocol import Protocol
+from verdictmri.preprocess.signals import Signals
+from verdictmri.runtime import chunks, in_threads, single_threaded
+
+_NEAR, _FAR, _REACH = 26, 120, 6  # neighbours for the guide and for the signal, and the most voxels along an axis
+_DIMENSIONS = 6
+# A weight falls to 1/e at this many times the squared distance that noise leaves, or at these relative differences.
+_NOISE_MULTIPLE, _SHAPE_TOLERANCE, _GAIN_TOLERANCE = 2.0, 0.02, 0.2
+_CHUNK = 1024
+
+
+class Pooled:
+    """A source of the voxels `rows` for a fitter. No other voxel contributes, so nothing leaks in past a mask.
+
+    Squares are averaged, whose noise floor is known. For ADC, which ignores the floor, logarithms are (`in_logs`).
+    """
+
+    def __init__(self, signals: Signals, rows: np.ndarray, voxel_size: np.ndarray, in_logs: bool, threads: int) -> None:
+        table, protocol = signals.table, signals.protocol
+        self._signals, self._rows, self._in_logs = signals, rows, in_logs
+        self._window = _Window(table.unflatten(np.arange(len(table))), rows, voxel_size)
+        sigma = np.where(signals.sigma > 0, signals.sigma, signals.sigma.max())[protocol.series]
+        self._sigma = torch.tensor(sigma.clip(min=1e-6 * signals.baselines.images.max()), dtype=torch.float32)
+        means, projection = _summaries(protocol)
+        # What is averaged, in units of the noise. The last row stands for every place without a voxel.
+        self._terms, self._whole = torch.zeros(len(rows) + 1, len(protocol)), torch.zeros(len(rows) + 1)
+        summary = torch.zeros(len(rows) + 1, projection.shape[1])
+
+        def each(work: Callable[[slice], None]) -> None:
+            list(in_threads(work, chunks(len(rows), _CHUNK), threads))
+
+        def read(chunk: slice) -> None:
+            snr = torch.from_numpy(table.rows(rows[chunk])).div_(self._sigma)
+            dropout = ((1 - snr.sign()) @ means > 0) & (snr @ means > 4)
+            self._whole[chunk] = whole = snr.sum(1).isfinite() & ~dropout.any(1)
+            snr[(~whole).nonzero()[:, 0]] = 0
+            summary[chunk] = snr @ projection
+            self._terms[chunk] = torch.where(snr > 0, snr, 0.3).log_() if in_logs else snr.square_()
+
+        def pool_guide(chunk: slice) -> None:
+            near, weights = self._weights(chunk, _NEAR)
+            guide[chunk] = embedding_bag(near, self._guide, per_sample_weights=weights, mode="sum")
+            variance[chunk] *= weights.square().sum(1)
+
+        with single_threaded():
+            each(read)
+            strength = summary.norm(dim=1, keepdim=True).clamp_min(1)
+            shape = summary.div_(strength)
+            self._guide = torch.cat([shape @ self._telling_directions(shape, strength), strength.log()], dim=1)
+            self._variance = strength[:, 0] ** -2
+            guide, variance = self._guide.clone(), self._variance.clone()
+            each(pool_guide)
+            self._guide, self._variance = guide, variance
+
+    def __call__(self, chunk: slice) -> tuple[Tensor, Tensor]:
+        """The signals, and the noise left in each voxel. One with a missing value is passed on as it is."""
+        parts = [
+            self._pool(slice(chunk.start + c.start, chunk.start + c.stop))
+            for c in chunks(chunk.stop - chunk.start, _CHUNK)
+        ]
+        signal, left = map(torch.cat, zip(*parts, strict=True))
+        broken = (self._whole[chunk] == 0).nonzero()[:, 0]
+        signal[broken] = torch.from_numpy(self._signals.table.rows(self._rows[chunk][broken.numpy()]))
+        return signal, left.sqrt() * signal.new_tensor(self._signals.sigma)
+
+    def _pool(self, chunk: slice) -> tuple[Tensor, Tensor]:
+        near, weights = self._weights(chunk, _FAR)
+        left = weights.square().sum(1, keepdim=True)  # of the noise variance
+        mean = embedding_bag(near, self._terms, per_sample_weights=weights, mode="sum")
+        if self._in_logs:
+            return mean.exp_().mul_(self._sigma), left
+        # Averaging leaves the Rician floor of 2σ² whole: take off all but that of the noise which is left.
+        return mean.sub_(2 * (1 - left)).maximum(0.25 * left).sqrt_().mul_(self._sigma), left
+
+    def _telling_directions(self, shape: Tensor, strength: Tensor) -> Tensor:
+        """Those in which neighbours differ most beyond noise. The others would only add noise to the distances."""
+        some = slice(0, len(self._rows), max(1, len(self._rows) // 30_000))
+        far = self._window.neighbours(some, _NEAR)[:, -3:]
+        scale = self._whole[far] * self._whole[some, None] * strength[some].minimum(strength[far, 0])
+        gaps = ((shape[far] - shape[some, None]) * scale[..., None]).flatten(0, 1).double()
+        return torch.linalg.eigh(gaps.T @ gaps)[1][:, -_DIMENSIONS:].float()
+
+    def _weights(self, chunk: slice, count: int) -> tuple[Tensor, Tensor]:
+        """Each voxel's neighbours, itself first, and their weights, which sum to 1."""
+        near = self._window.neighbours(chunk, count)
+        gaps = embedding(near, self._guide).sub_(self._guide[chunk, None]).square_()
+        variance = self._variance.take(near).add_(self._variance[chunk, None])
+        shape = sum(gaps.unbind(2)[:-1]) / (_NOISE_MULTIPLE * (gaps.shape[2] - 1) * variance + _SHAPE_TOLERANCE**2)
+        distance = shape + gaps[..., -1] / (4 * variance + _GAIN_TOLERANCE**2)
+        # Flat on top, so that like voxels count alike. The limit keeps clear of slow, subnormal numbers.
+        weights = (
+            distance.square_().clamp_max_(30).neg_().exp_().mul_(self._whole.take(near) * self._whole[chunk, None])
+        )
+        weights[:, 0] = 1
+        return near, weights.div_(weights.sum(1, keepdim=True))
+
+
+class _Window:
+    """The nearest voxels in millimetres, as places in `rows`; `len(rows)` where there is none."""
+
+    def __init__(self, numbers: np.ndarray, rows: np.ndarray, voxel_size: np.ndarray) -> None:
+        reach = np.minimum(np.subtract(numbers.shape, 1), _REACH)
+        offsets = np.indices(2 * reach + 1).reshape(numbers.ndim, -1).T - reach
+        distances = np.linalg.norm(offsets * voxel_size / voxel_size.min(), axis=1).round(3)
+        order = np.argsort(distances, kind="stable")
+        place = np.full(numbers.size, len(rows), np.int32)
+        place[rows] = np.arange(len(rows))
+        padded = np.asfortranarray(np.pad(place[numbers], np.c_[reach, reach], constant_values=len(rows)))
+        found = np.flatnonzero((lookup := padded.ravel("F")) < len(rows))
+        self._distances, self._lookup = distances[order], torch.from_numpy(lookup)
+        self._centres = torch.from_numpy(found[np.argsort(lookup[found])])
+        self._steps = torch.from_numpy(offsets[order] @ np.cumprod([1, *padded.shape[:-1]]))
+
+    def neighbours(self, chunk: slice, least: int) -> Tensor:
+        """The voxel and at least so many others, nearest first. Ties are all taken, which keeps the window symmetric."""
+        count = np.searchsorted(self._distances, self._distances[: least + 1][-1], side="right")
+        return self._lookup.take(self._centres[chunk, None] + self._steps[:count]).long()
+
+
+def _summaries(protocol: Protocol) -> tuple[Tensor, Tensor]:
+    """Matrices for the mean of each shell and each echo's b0s; and, orthonormal, for those and each shell's anisotropy."""
+    labels, everything = echo_labels(protocol), np.arange(len(protocol))
+    b0s = [protocol.is_b0 & (labels == label) for label in np.unique(labels[protocol.is_b0])]
+    members = np.stack([*(np.isin(everything, shell.volumes) for shell in protocol.shells), *b0s], axis=1)
+    columns = [members / np.sqrt(members.sum(0))]
+    for shell in protocol.shells:
+        if shell.distinct_directions >= DIRECTIONS_FOR_AN_AXIS:
+            terms = quadratic_terms(torch.tensor(shell.directions)).numpy()
+            columns.append(np.zeros((len(protocol), 5)))
+            columns[-1][shell.volumes] = np.linalg.svd(terms - terms.mean(axis=0), full_matrices=False)[0][:, :5]
+    return torch.tensor(members / members.sum(0)).float(), torch.tensor(np.hstack(columns)).float()
