@@ -6,7 +6,7 @@ from hypothesis import settings
 
 pytest.register_assert_rewrite("datasets")
 
-from datasets import Study, write_shells  # noqa: E402
+from datasets import Study, program, write_shells  # noqa: E402
 from oracle import BRAIN, PROSTATE, measure, random_tissue  # noqa: E402
 
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
@@ -66,3 +66,29 @@ def clean_brain(tmp_path_factory, brain):
     study = Study(tmp_path_factory.mktemp("clean_brain"))
     write_shells(study.bids, brain, BRAIN)
     return study.fit()
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program("chromium"))
+
+
+@pytest.fixture
+def open_page(browser):
+    """Opens a file. Any console message, error or request for something else fails the test."""
+    page, faults = browser.new_page(), []
+    for event in ("console", "pageerror"):
+        page.on(event, lambda fault: faults.append(str(fault)))
+
+    def open_file(path):
+        page.on("request", lambda to: to.url.startswith((path.as_uri(), "data:")) or faults.append(to.url))
+        page.goto(path.as_uri())
+        page.wait_for_function("document.body.dataset.ready || !document.querySelector('canvas')")
+        return page
+
+    yield open_file
+    page.close()
+    assert faults == []

@@ -2,11 +2,15 @@
 
 import csv
 import json
+import os
 import re
+import shutil
+import sys
 from pathlib import Path
 
 import nibabel as nib
 import numpy as np
+import pytest
 from click.testing import CliRunner
 
 from verdictmri.cli.main import main
@@ -121,3 +125,10 @@ class Study:
 
 def assert_mentions(message, *words):
     assert [word for word in words if word not in message] == [], message
+
+
+def program(name):
+    """One that tests need, from the environment or the system."""
+    return shutil.which(name, path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}") or pytest.skip(
+        f"{name} is not installed"
+    )

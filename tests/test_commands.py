@@ -23,7 +23,8 @@ def test_files_are_named_and_described_as_documented(study, prostate):
     stems = [f"{stem}_param-{param}_desc-resnet_dwimap" for param in params.split()]
     expected = {f"{name}{end}" for name in [*stems, f"{stem}_desc-resnet_mask"] for end in (".nii.gz", ".json")}
     written = {path.as_posix() for path in contents(study.out) if path.parts[0] != "networks"}
-    assert written == expected | {"dataset_description.json", f"{stem}_desc-resnet_motion.tsv"}
+    others = {"dataset_description.json", f"{stem}_desc-resnet_motion.tsv", f"{Path(stem).name}_desc-resnet.html"}
+    assert written == expected | others
     image, sidecar = nib.load(study.out / f"{stems[3]}.nii.gz"), read_sidecar(study.out, "radius")
     assert image.get_data_dtype() == np.float32
     np.testing.assert_array_equal(image.affine, AFFINE)

@@ -26,6 +26,16 @@ def staging(scratch: Path, name: str) -> Iterator[Path]:
             shutil.rmtree(folder, ignore_errors=True)
 
 
+def swap_in(scratch: Path, paths: list[Path]) -> None:
+    """Give each path the file of its name in `scratch`, or none. Old ones all go first, so that no mix is left."""
+    for path in reversed(paths):
+        path.unlink(missing_ok=True)
+    for path in paths:
+        if (scratch / path.name).exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            (scratch / path.name).replace(path)
+
+
 def replace_bytes(path: Path, content: bytes) -> None:
     """Make `path` hold `content`, whole or not at all, where no lock is needed or one is held already."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")

@@ -10,19 +10,19 @@ class VoxelTable:
 
     def __init__(self, signals: np.ndarray) -> None:
         self.grid = signals.shape[:-1]
-        self._order: Literal["C", "F"] = "F" if np.isfortran(signals) else "C"
-        self.data = signals.reshape(-1, signals.shape[-1], order=self._order)
+        self.order: Literal["C", "F"] = "F" if np.isfortran(signals) else "C"
+        self.data = signals.reshape(-1, signals.shape[-1], order=self.order)
 
     def __len__(self) -> int:
         return len(self.data)
 
     def rows(self, voxels: np.ndarray) -> np.ndarray:
         """A float32 copy of these rows."""
-        rows = self.data.T.take(voxels, axis=1).T if self._order == "F" else self.data.take(voxels, axis=0)
+        rows = self.data.T.take(voxels, axis=1).T if self.order == "F" else self.data.take(voxels, axis=0)
         return np.ascontiguousarray(rows, dtype=np.float32)
 
     def flatten(self, image: np.ndarray) -> np.ndarray:
-        return image.ravel(order=self._order)
+        return image.ravel(order=self.order)
 
     def unflatten(self, per_voxel: np.ndarray) -> np.ndarray:
-        return per_voxel.reshape(self.grid + per_voxel.shape[1:], order=self._order)
+        return per_voxel.reshape(self.grid + per_voxel.shape[1:], order=self.order)

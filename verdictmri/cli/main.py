@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 import verdictmri
-from verdictmri.cli import network_commands, options
+from verdictmri.cli import network_commands, options, result_commands
 from verdictmri.errors import InputError, listing
 from verdictmri.fitting.options import NOISE_MODELS, SOLVERS, FitOptions
 
@@ -97,11 +97,11 @@ def fit_bayes(**given: Any) -> None:
     _fit("bayes", **given)
 
 
-def _fit(method: str, bids: Path, out: Path, overwrite: bool, **given: Any) -> None:
+def _fit(method: str, bids: Path, out: Path, overwrite: bool, no_report: bool, **given: Any) -> None:
     from verdictmri.workflows.fit_dataset import fit_dataset
 
     inputs, physics = options.take_inputs(bids, given), options.take_physics(given)
-    summary = fit_dataset(inputs, out, FitOptions(method, physics, **given), overwrite)
+    summary = fit_dataset(inputs, out, FitOptions(method, physics, **given), overwrite, not no_report)
     counts = f"{len(summary.fitted)} fitted, {len(summary.skipped)} skipped as finished, {len(summary.failed)} failed."
     click.echo(f"Scans: {counts}", err=True)
     if summary.failed:
@@ -124,6 +124,8 @@ def inspect(bids: Path, sigma: tuple[float, ...], nprocs: int | None, **given: A
 
 main.add_command(network_commands.train)
 main.add_command(network_commands.benchmark)
+main.add_command(result_commands.group)
+main.add_command(result_commands.export_dicom)
 
 
 @main.command(context_settings={"show_default": True})

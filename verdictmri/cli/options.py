@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -112,7 +113,7 @@ seed = click.option(
 )
 device = click.option("--device", default="auto", show_default=True, help="auto, cpu, cuda or cuda:N.")
 overwrite = click.option("--overwrite", is_flag=True, help="Replace existing results.")
-selection = together(
+labels = together(
     click.option(
         "--participant-label",
         "--participant_label",
@@ -127,6 +128,9 @@ selection = together(
         metavar="LABEL...",
         help="Only these sessions, with or without ses-.",
     ),
+)
+selection = together(
+    labels,
     click.option(
         "--bids-filter-file",
         type=ANY_PATH,
@@ -177,10 +181,26 @@ fitting = together(
     click.option(
         "--spatial", is_flag=True, help="Pool each voxel with its neighbours of the same tissue, for less noise."
     ),
+    click.option("--no-report", is_flag=True, help="Write no HTML page."),
     device,
     seed,
     overwrite,
 )
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    if not all(map(find_spec, modules)):
+        raise click.UsageError(f"This needs {' and '.join(modules)}: pip install 'verdictmri[{extra}]'.")
+
+
+def take_labels(given: dict[str, Any]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Remove the participants and the sessions from `given`, and return them without their prefixes."""
+
+    def take(option: str, prefix: str) -> tuple[str, ...]:
+        words = " ".join(given.pop(option)).replace(",", " ").split()
+        return tuple(word.removeprefix(prefix).rstrip("/") for word in words)
+
+    return take("participant_label", "sub-"), take("session_label", "ses-")
 
 
 def take_inputs(bids: Path, given: dict[str, Any]) -> "Inputs":
@@ -189,17 +209,10 @@ def take_inputs(bids: Path, given: dict[str, Any]) -> "Inputs":
     from verdictmri.io.protocol_files import ProtocolFile
     from verdictmri.workflows.preparation import Inputs
 
-    def labels(option: str, prefix: str) -> tuple[str, ...]:
-        return tuple(
-            label.removeprefix(prefix).rstrip("/")
-            for word in given.pop(option)
-            for label in word.replace(",", " ").split()
-        )
-
     filter_file, protocol = given.pop("bids_filter_file"), given.pop("protocol")
     filters = read_filters(filter_file) if filter_file else {}
     return Inputs(
-        Selection(bids.resolve(), labels("participant_label", "sub-"), labels("session_label", "ses-"), filters),
+        Selection(bids.resolve(), *take_labels(given), filters),
         ProtocolFile.read(protocol) if protocol else None,
         given.pop("mask", None),
         not given.pop("no_motion_correction", False),

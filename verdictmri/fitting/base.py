@@ -7,15 +7,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from verdictmri.fitting.small_systems import solve_positive
 from verdictmri.physics.equation import SignalEquation, Values, derived_maps
 from verdictmri.physics.models import SignalModel
-from verdictmri.physics.noise import has_dropouts, highest_explained_misfit, reduced_misfit
+from verdictmri.physics.noise import (
+    SMALLEST_NOISE,
+    has_dropouts,
+    highest_explained_misfit,
+    reduced_misfit,
+    with_noise_floor,
+)
 from verdictmri.physics.normalisation import Normaliser, Voxels
 from verdictmri.physics.protocol import Protocol
 from verdictmri.runtime import chunks, in_threads, progress, single_threaded
 
 # Gives some voxels' raw signals, and the noise level of each series: (series,) or (voxels, series).
 Source = Callable[[slice], tuple[Tensor, Tensor]]
+
+_MODEST_CHANGE = 0.05
 
 
 class Fitter(ABC):
@@ -86,5 +95,23 @@ class CompartmentFitter(Fitter):
             values["s0"] = values["s0"] * self.normaliser.first_b0(raw)
         usable &= ~has_dropouts(voxels.signal, predicted, voxels.noise)
         chi2 = reduced_misfit(voxels.signal, predicted, voxels.noise, self.model.unknowns)
-        unexplained = chi2 > highest_explained_misfit(voxels.noise, self.model.unknowns)
-        return derived_maps(values) | {"chi2": torch.where(usable, chi2, torch.nan), "unexplained": unexplained}
+        excess = chi2 - highest_explained_misfit(voxels.noise, self.model.unknowns)
+        if len(rows := (excess > 0).nonzero()[:, 0]):
+            doubtful = Voxels(*(part[rows] for part in voxels))
+            excess[rows] -= self._mendable({name: v[rows] for name, v in values.items()}, doubtful, predicted[rows])
+        return derived_maps(values) | {"chi2": torch.where(usable, chi2, torch.nan), "unexplained": excess > 0}
+
+    def _mendable(self, values: Values, voxels: Voxels, predicted: Tensor) -> Tensor:
+        """The reduced misfit that a modest change of the fractions would remove.
+
+        A network's or a posterior's mean of several solutions fits worse than any of them, by no fault of the model.
+        """
+        changes = [
+            self.equation.attenuation(compartment, values) - predicted for compartment in self.model.compartments
+        ]
+        rows = torch.stack([*changes, with_noise_floor(predicted, voxels.noise).sub_(voxels.signal)], dim=1)
+        rows /= voxels.noise.clamp_min(SMALLEST_NOISE)[:, None]
+        products = (rows @ rows.mT).permute(1, 2, 0).double()
+        products.diagonal()[:, :-1] += _MODEST_CHANGE**-2
+        gain = (products[:-1, -1] * solve_positive(products[:-1, :-1], products[:-1, -1])).sum(0)
+        return gain.to(predicted) / max(predicted.shape[1] - self.model.unknowns, 1)

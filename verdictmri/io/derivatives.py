@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 import verdictmri
-from verdictmri.atomic import staging, write_bytes
+from verdictmri.atomic import staging, swap_in, write_bytes
 from verdictmri.errors import InputError
 from verdictmri.io.nifti import Grid, write_image
 from verdictmri.io.text import json_bytes, read_json
 from verdictmri.physics.models import SignalModel, quantity
+from verdictmri.runtime import in_threads
 
 BIDS_VERSION = "1.11.0"
 DESCRIPTION = "dataset_description.json"
@@ -74,6 +75,10 @@ class ResultSet:
         return self.folder / f"{self.stem('dwimap', param)}.nii.gz"
 
     @property
+    def report_path(self) -> Path:
+        return self.out / f"{self.stem('').rstrip('_')}.html"
+
+    @property
     def _pairs(self) -> list[tuple[Path, Path]]:
         """Each image and its sidecar; the mask is last."""
         stems = [*(self.stem("dwimap", name) for name in self.maps), self.stem("mask")]
@@ -84,7 +89,7 @@ class ResultSet:
         with staging(self.out / SCRATCH, self.stem("maps")) as scratch:
             yield scratch
 
-    def is_finished(self, fingerprint: str) -> bool:
+    def is_finished(self, fingerprint: str, with_report: bool) -> bool:
         """Whether all files are there. Refuses if any is from other inputs or options. Call it under the lock."""
         for image, sidecar in self._pairs:
             if image.exists() or sidecar.exists():
@@ -97,7 +102,7 @@ class ResultSet:
                         f"{image}: was made from other inputs or options. Give --overwrite to replace it, "
                         "or another output folder."
                     )
-        return all(image.exists() for image, _ in self._pairs)
+        return all(image.exists() for image, _ in self._pairs) and (self.report_path.exists() or not with_report)
 
     def write(
         self,
@@ -106,22 +111,23 @@ class ResultSet:
         mask: np.ndarray,
         grid: Grid,
         shared: dict[str, Any],
-        motion: str = "",
+        motion: bytes,
+        report: bytes,
+        threads: int,
     ) -> None:
         """Write everything to `scratch`, and only then swap it for what was there. Call it under the lock."""
         contents = [(maps[name], quantity(name).describe()) for name in self.maps]
         contents.append((mask.astype(np.uint8), {"Description": "Voxels given to the fit", "Type": "ROI"}))
-        for (image, sidecar), (data, own) in zip(self._pairs, contents, strict=True):
+
+        def write_pair(number: int) -> None:
+            (image, sidecar), (data, own) = self._pairs[number], contents[number]
             write_image(scratch / image.name, data, grid)
             (scratch / sidecar.name).write_bytes(json_bytes(own | shared))
-        motion_path = self.folder / f"{self.stem('motion')}.tsv"
-        if motion:
-            (scratch / motion_path.name).write_text(motion, encoding="utf-8")
-        # Old files all go before new ones come, and no image is ever without its sidecar: a run killed at any point
-        # leaves no mix, and nothing that the next run cannot place.
-        order = [motion_path, *(path for pair in self._pairs for path in reversed(pair))]
-        self.folder.mkdir(parents=True, exist_ok=True)
-        for path in reversed(order):
-            path.unlink(missing_ok=True)
-        for path in order if motion else order[1:]:
-            (scratch / path.name).replace(path)
+
+        list(in_threads(write_pair, range(len(contents)), threads))
+        extras = {self.folder / f"{self.stem('motion')}.tsv": motion, self.report_path: report}
+        for path, content in extras.items():
+            if content:
+                (scratch / path.name).write_bytes(content)
+        # No image is ever without its sidecar, so a killed run leaves nothing that the next one cannot place.
+        swap_in(scratch, [*extras, *(path for pair in self._pairs for path in reversed(pair))])

@@ -6,8 +6,11 @@ import numpy as np
 
 from verdictmri.errors import InputError, listing
 from verdictmri.io.discovery import entities_of
-from verdictmri.io.nifti import Grid, ImageFile
+from verdictmri.io.nifti import Grid, ImageFile, resampled
 from verdictmri.io.scans import Scan
+
+# A template's coordinates are not the scanner's, so the affines would not line such a mask up.
+NATIVE_SPACES = (None, "dwi", "orig", "scanner")
 
 
 def find_mask(source: Path, scan: Scan) -> Path:
@@ -19,8 +22,7 @@ def find_mask(source: Path, scan: Scan) -> Path:
     def fits(path: Path) -> bool:
         entities = entities_of(path)
         same_scan = all(entities.get(key, value) == value for key, value in scan.entities.items())
-        # A template's coordinates are not the scanner's, so the affines would not line such a mask up.
-        native = entities.get("space") in (None, "dwi", "orig", "scanner", own.get("space"))
+        native = entities.get("space") in (*NATIVE_SPACES, own.get("space"))
         return same_scan and native and path.name.endswith(("_mask.nii", "_mask.nii.gz"))
 
     folder = source / f"sub-{scan.entities['sub']}"
@@ -45,19 +47,15 @@ def find_mask(source: Path, scan: Scan) -> Path:
 
 def read_mask(path: Path, grid: Grid) -> np.ndarray:
     """Positive voxels, resampled onto the grid through the affines."""
-    from scipy.ndimage import affine_transform
+    if (mask := read_labels(path, grid) > 0).any():
+        return mask
+    if (ImageFile.open(path).read() > 0).any():
+        raise InputError(f"{path}: the mask lies outside the image. Give one in the same space as the scan.")
+    raise InputError(f"{path}: the mask is empty. Mark the voxels to fit with 1.")
 
+
+def read_labels(path: Path, grid: Grid) -> np.ndarray:
     image = ImageFile.open(path)
     if image.volumes != 1:
         raise InputError(f"{path}: has {image.volumes} volumes. A mask has one.")
-    mask = image.read()[..., 0] > 0
-    if not mask.any():
-        raise InputError(f"{path}: the mask is empty. Mark the voxels to fit with 1.")
-    if not image.grid.matches(grid):
-        to_mask = np.linalg.inv(image.grid.affine) @ grid.affine
-        mask = (
-            affine_transform(mask.view(np.uint8), to_mask, output_shape=grid.shape, order=0, mode="grid-constant") > 0
-        )
-    if not mask.any():
-        raise InputError(f"{path}: the mask lies outside the image. Give one in the same space as the scan.")
-    return mask
+    return resampled(image.read()[..., 0], image.grid, grid)

@@ -81,6 +81,16 @@ class ImageFile:
         return out
 
 
+def resampled(values: np.ndarray, source: Grid, target: Grid, order: int = 0, outside: float = 0) -> np.ndarray:
+    """One volume on another grid, through the affines."""
+    if source.matches(target):
+        return values
+    from scipy.ndimage import affine_transform
+
+    to_source = np.linalg.inv(source.affine) @ target.affine
+    return affine_transform(values, to_source, 0, target.shape, order=order, mode="grid-constant", cval=outside)
+
+
 def write_image(path: Path, data: np.ndarray, grid: Grid) -> None:
     image = nib.Nifti1Image(data, grid.affine)
     image.set_sform(grid.affine, grid.space_code)

@@ -1,6 +1,5 @@
 """Protocol tables, Camino schemes and presets."""
 
-import csv
 import re
 from dataclasses import dataclass
 from os import PathLike
@@ -9,7 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from verdictmri.errors import InputError, blaming, listing
-from verdictmri.io.text import parse_number, read_text
+from verdictmri.io.tables import filled_lines, parse_table
+from verdictmri.io.text import parse_number
 from verdictmri.physics.presets import PRESETS, protocol_from_shells
 from verdictmri.physics.protocol import TIMINGS, Protocol, b_per_squared_gradient
 
@@ -32,11 +32,10 @@ class ProtocolFile:
             return cls(f"the preset {source}", protocol_from_shells(PRESETS[str(source)]), lists_volumes=False)
         if not path.exists() and not path.is_symlink():
             raise InputError(f"{path}: there is no such file or preset. The presets are {', '.join(PRESETS)}.")
-        numbered = enumerate(read_text(path).splitlines(), start=1)
-        lines = {n: line for n, line in numbered if line.strip(' \t,;"') and not line.lstrip().startswith(("#", "%"))}
+        lines = filled_lines(path)
         for number, line in lines.items():
             if {"b", *TIMINGS} & set(re.split(r'[\s,;"]+', line.lower())) and re.search("gx|[ _]ms", line.lower()):
-                return _table(path, line, {n: row for n, row in lines.items() if n > number})
+                return _table(path, lines, number)
         return _camino_scheme(path, lines)
 
 
@@ -44,38 +43,14 @@ def read_protocol(source: str | PathLike[str]) -> Protocol:
     return ProtocolFile.read(source).protocol
 
 
-def _table(path: Path, header: str, lines: dict[int, str]) -> ProtocolFile:
-    delimiter = next((mark for mark in "\t;," if mark in header), " ")
-
-    def cells(line: str) -> list[str]:
-        row = next(csv.reader([line.strip() if delimiter == " " else line], delimiter=delimiter, skipinitialspace=True))
-        return [cell.strip() for cell in row]
-
-    try:
-        names, rows = (
-            [name.lower().replace(" ", "_") for name in cells(header)],
-            {n: cells(line) for n, line in lines.items()},
-        )
-    except csv.Error as error:
-        raise InputError(f"{path}: cannot be read as a table: {error}. {_FORMATS}") from error
+def _table(path: Path, lines: dict[int, str], start: int) -> ProtocolFile:
+    names, records = parse_table(path, lines, start, used=(*_COLUMNS, "acq"))
     has_directions = any(name in names for name in _DIRECTIONS)
     needed = ["b", *_DIRECTIONS * has_directions, *TIMINGS[:2] * (not has_directions)]
     if set(names) - {*_COLUMNS, "acq", ""}:  # a column of another name may be a timing, misspelt
         needed += [name for name in TIMINGS if name not in needed]
     if missing := [name for name in needed if name not in names]:
         raise InputError(f"{path}: has no column {listing(missing)}; its header is {listing(names, 12)}. {_FORMATS}")
-    if repeated := [name for name in (*_COLUMNS, "acq") if names.count(name) > 1]:
-        raise InputError(f"{path}: has the column {listing(repeated)} more than once. Keep one.")
-    if not rows:
-        raise InputError(f"{path}: has a header but no rows.")
-    records = {}
-    for number, row in rows.items():
-        if any(row[len(names) :]) or any(names[len(row) :]):
-            raise InputError(
-                f"{path}, line {number}: has {len(row)} cells under {len(names)} columns. Fill every cell, with n/a "
-                "where a value is unknown, and write decimals with a point."
-            )
-        records[number] = {name: "" if cell.lower() == "n/a" else cell for name, cell in zip(names, row, strict=False)}
 
     def column(name: str) -> np.ndarray:
         return np.array([parse_number(r.get(name) or "nan", f"{path}, line {n}, {name}") for n, r in records.items()])

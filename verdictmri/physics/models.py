@@ -43,7 +43,9 @@ QUANTITIES = {
     "phi": Quantity("Angle between the axis and superior", "rad", (0, pi / 2)),
     "cellularity": Quantity("Intracellular fraction over the cube of the cell radius", "1/µm³", (0, 0.005)),
     "chi2": Quantity("Reduced misfit: near 1 where the model explains the signal to within noise", "1", (0, 5)),
-    "unexplained": Quantity("1 where chi2 is too high for noise: the maps do not explain the signal", "1", (0, 1)),
+    "unexplained": Quantity(
+        "1 where the misfit is too high for noise: the model does not explain the signal", "1", (0, 1)
+    ),
     "s0": Quantity("Signal without diffusion weighting", "arbitrary", (0, 0)),
     "adc": Quantity("Apparent diffusion coefficient", DIFFUSIVITY, (0, 3)),
 }
@@ -53,7 +55,7 @@ def quantity(name: str) -> Quantity:
     if name in QUANTITIES:
         return QUANTITIES[name]
     of = QUANTITIES[name.removesuffix("sd")]
-    return Quantity(f"{of.description}: standard deviation", of.unit, (0, of.display[1] / 3))
+    return Quantity(f"{of.description}: standard deviation", of.unit, (0, of.display[1] / 4))
 
 
 @dataclass(frozen=True)
@@ -105,6 +107,10 @@ class SignalModel:
     def is_ivim(self) -> bool:
         """It fits S0, takes low b-values as stated, and needs no timings."""
         return "fp" in self.fractions
+
+    @property
+    def main_map(self) -> str:
+        return "fic" if self.is_verdict else "fp" if self.is_ivim else "adc"
 
     @property
     def fractions(self) -> tuple[str, ...]:

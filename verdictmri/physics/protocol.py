@@ -57,6 +57,12 @@ class Shell:
             left, count = left[np.abs(left @ left[0]) < np.cos(np.radians(_SAME_DIRECTION_DEGREES))], count + 1
         return count
 
+    def describe(self) -> dict[str, Any]:
+        """For sidecars."""
+        keys = ("SmallDeltaMs", "BigDeltaMs", "EchoTimeMs")
+        timings = {key: None if np.isnan(value) else value for key, value in zip(keys, self.timings, strict=True)}
+        return {"B": round(self.b), **timings, "Volumes": len(self.volumes), "Directions": self.distinct_directions}
+
     def __str__(self) -> str:
         timings = zip(TIMING_SYMBOLS, self.timings, strict=True)
         known = ", ".join(f"{name} {value:g}" for name, value in timings if np.isfinite(value))

@@ -45,6 +45,12 @@ class Alignment:
         centre = grid.affine @ [*(np.subtract(grid.shape, 1) / 2), 1]
         return (self.matrix @ centre - centre)[:3]
 
+    def size(self, grid: Grid) -> tuple[float, float]:
+        """The shift in mm and the turn in degrees; NaN if they are not known."""
+        if self.status == "unchecked":
+            return np.nan, np.nan
+        return float(np.linalg.norm(self.shift_mm(grid))), float(np.linalg.norm(self.turn_degrees))
+
     @property
     def turn_degrees(self) -> np.ndarray:
         """The rotation vector."""
@@ -79,7 +85,7 @@ def align(reference: Picture, series: Picture) -> Alignment:
     movement = np.linalg.norm(tissue @ in_voxels[:3, :3].T + in_voxels[:3, 3], axis=1).max()
     if movement < _LEAST_MOVEMENT_VOXELS or not found.agreement > before + _LEAST_GAIN:
         found = Alignment.unmoved("still", before)
-    shift, turn = np.linalg.norm(found.shift_mm(fixed.grid)), np.linalg.norm(found.turn_degrees)
+    shift, turn = found.size(fixed.grid)
     if not (found.agreement >= _LEAST_AGREEMENT and shift <= MAX_SHIFT_MM and turn <= MAX_TURN_DEGREES):
         raise InputError(
             f"registration to the reference b0 failed: after a shift of {shift:.1f} mm and a turn of {turn:.1f}°, "

@@ -128,13 +128,13 @@ class _Window:
         self._steps = torch.from_numpy(offsets[order] @ np.cumprod([1, *padded.shape[:-1]]))
 
     def neighbours(self, chunk: slice, least: int) -> Tensor:
-        """The voxel and at least so many others, nearest first. Ties are all taken, which keeps the window symmetric."""
+        """The voxel and at least so many others, nearest first. All ties are taken, for symmetry."""
         count = np.searchsorted(self._distances, self._distances[: least + 1][-1], side="right")
         return self._lookup.take(self._centres[chunk, None] + self._steps[:count]).long()
 
 
 def _summaries(protocol: Protocol) -> tuple[Tensor, Tensor]:
-    """Matrices for the mean of each shell and each echo's b0s; and, orthonormal, for those and each shell's anisotropy."""
+    """Matrices for the means of shells and of b0s; and, orthonormal, for those and each shell's anisotropy."""
     labels, everything = echo_labels(protocol), np.arange(len(protocol))
     b0s = [protocol.is_b0 & (labels == label) for label in np.unique(labels[protocol.is_b0])]
     members = np.stack([*(np.isin(everything, shell.volumes) for shell in protocol.shells), *b0s], axis=1)

@@ -4,14 +4,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from verdictmri.physics.models import QUANTITIES
+from verdictmri.report.figures import grid, parameter_panels, title
 from verdictmri.report.pages import render
 from verdictmri.stats.comparison import METRICS, Comparison, Entry
 
-_WIDTH_INCHES = 11.5
 _METRIC_TITLES = {"r2": "R²", "rmse": "RMSE", "mae": "MAE", "pearson": "Correlation"}
 _RANKING_COLUMNS = {
     "model": "Model",
@@ -47,7 +45,7 @@ def benchmark_page(comparison: Comparison, protocol: str, recipe: str) -> bytes:
 
 def intervals(comparison: Comparison) -> Figure:
     rows = [row for row in comparison.tables["metrics"] if row["param"] == comparison.headline]
-    figure, (panels,) = _grid(1, len(METRICS), 1 + 0.28 * len(rows), sharey=True)
+    figure, (panels,) = grid(1, len(METRICS), 1 + 0.28 * len(rows), sharey=True)
     for panel, metric in zip(panels, METRICS, strict=True):
         for place, ((_, style), row) in enumerate(zip(_styled(comparison), rows, strict=True)):
             panel.plot([row[f"{metric}_low"], row[f"{metric}_high"]], [place] * 2, "|-", color=style["color"])
@@ -60,7 +58,7 @@ def intervals(comparison: Comparison) -> Figure:
 def correlations(comparison: Comparison) -> Figure:
     names = [*comparison.ranges, *comparison.paper_ranges]
     values = np.array([[scores[name]["pearson"][0] for name in names] for scores in comparison.scores.values()])
-    figure, ((panel,),) = _grid(1, 1, 0.8 + 0.32 * len(values))
+    figure, ((panel,),) = grid(1, 1, 0.8 + 0.32 * len(values))
     panel.imshow(values, cmap="Blues", vmin=0, vmax=1, aspect="auto")
     for (row, column), value in np.ndenumerate(values):
         panel.text(column, row, f"{value:.2f}", ha="center", va="center", color="white" if value > 0.6 else "black")
@@ -71,7 +69,7 @@ def correlations(comparison: Comparison) -> Figure:
 
 
 def residuals(comparison: Comparison) -> Figure:
-    figure, panels = _parameter_panels(comparison)
+    figure, panels = parameter_panels(comparison.ranges)
     for name, panel in panels.items():
         edges = np.linspace(-0.6, 0.6, 42) * comparison.ranges[name]
         for entry, style in _styled(comparison):
@@ -83,7 +81,7 @@ def residuals(comparison: Comparison) -> Figure:
 
 
 def bias_by_truth(comparison: Comparison) -> Figure:
-    figure, panels = _parameter_panels(comparison)
+    figure, panels = parameter_panels(comparison.ranges)
     for name, panel in panels.items():
         truth = comparison.truth[name]
         bins = np.array_split(np.argsort(truth), 12)
@@ -99,8 +97,8 @@ def by_snr(comparison: Comparison) -> Figure:
     measures = {"bias": "Bias", "rmse": "RMSE"} | (
         {} if comparison.paper_ranges else {"rms_error_over_sd": "Error / SD"}
     )
-    figure, grid = _grid(len(measures), len(comparison.ranges), 0.8 + 1.7 * len(measures), sharex=True)
-    for panels, (measure, label) in zip(grid, measures.items(), strict=True):
+    figure, places = grid(len(measures), len(comparison.ranges), 0.8 + 1.7 * len(measures), sharex=True)
+    for panels, (measure, label) in zip(places, measures.items(), strict=True):
         panels[0].set_ylabel(label)
         for panel, name in zip(panels, comparison.ranges, strict=True):
             for entry, style in _styled(comparison):
@@ -108,14 +106,14 @@ def by_snr(comparison: Comparison) -> Figure:
                 panel.semilogx([row["snr"] for row in rows], [row[measure] for row in rows], **style)
             panel.set_xticks([10, 30, 100], ["10", "30", "100"])
             panel.minorticks_off()
-    for top, bottom, name in zip(grid[0], grid[-1], comparison.ranges, strict=True):
-        top.set_title(_title(name))
+    for top, bottom, name in zip(places[0], places[-1], comparison.ranges, strict=True):
+        top.set_title(title(name))
         bottom.set_xlabel("SNR")
     return _with_legend(figure)
 
 
 def training(comparison: Comparison) -> Figure:
-    figure, ((curves, sizes),) = _grid(1, 2, 4)
+    figure, ((curves, sizes),) = grid(1, 2, 4)
     for entry, style in _styled(comparison):
         if entry.curve:
             curves.plot(entry.curve["seconds"], entry.curve["validation_loss"], ".", **style)
@@ -126,30 +124,6 @@ def training(comparison: Comparison) -> Figure:
     curves.set(xlabel="Training time, s", ylabel="Validation loss", xscale="log")
     sizes.set(xlabel="Parameters", ylabel="Mean R²", xscale="log")
     return _with_legend(figure)
-
-
-def _grid(rows: int, columns: int, height: float, **options: Any) -> tuple[Figure, np.ndarray]:
-    figure = Figure((_WIDTH_INCHES, height), layout="constrained")
-    panels = figure.subplots(rows, columns, squeeze=False, **options)
-    for panel in panels.flat:
-        panel.grid(alpha=0.25)
-        panel.tick_params(labelsize=8)
-    return figure, panels
-
-
-def _parameter_panels(comparison: Comparison) -> tuple[Figure, dict[str, Axes]]:
-    rows = -(-len(comparison.ranges) // 4)
-    figure, grid = _grid(rows, 4, 0.6 + 2.2 * rows)
-    for spare in grid.flat[len(comparison.ranges) :]:
-        spare.remove()
-    panels = dict(zip(comparison.ranges, grid.flat, strict=False))
-    for name, panel in panels.items():
-        panel.set_title(_title(name))
-    return figure, panels
-
-
-def _title(name: str) -> str:
-    return name if QUANTITIES[name].unit == "1" else f"{name}, {QUANTITIES[name].unit}"
 
 
 def _styled(comparison: Comparison) -> Iterator[tuple[Entry, dict[str, Any]]]:

@@ -3,15 +3,18 @@
 import base64
 import io
 import math
-from typing import Any
+from functools import cache
+from typing import TYPE_CHECKING, Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
-from matplotlib.figure import Figure
 
 import verdictmri
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
-def _as_url(figure: Figure) -> str:
+
+def _as_url(figure: "Figure") -> str:
     figure.savefig(buffer := io.BytesIO(), format="png", dpi=120, metadata={"Software": None})
     return f"data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
@@ -19,10 +22,15 @@ def _as_url(figure: Figure) -> str:
 def _cell(value: object) -> object:
     if isinstance(value, float):
         return "n/a" if not math.isfinite(value) else f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
-    return f"{value:,}" if isinstance(value, int) else value
+    return f"{value:,}" if isinstance(value, int) else "n/a" if value is None else value
+
+
+@cache
+def _environment() -> Environment:
+    environment = Environment(loader=PackageLoader("verdictmri.report"), autoescape=True, undefined=StrictUndefined)
+    environment.filters |= {"url": _as_url, "cell": _cell}
+    return environment
 
 
 def render(template: str, **content: Any) -> bytes:
-    environment = Environment(loader=PackageLoader("verdictmri.report"), autoescape=True, undefined=StrictUndefined)
-    environment.filters |= {"url": _as_url, "cell": _cell}
-    return environment.get_template(template).render(version=verdictmri.__version__, **content).encode()
+    return _environment().get_template(template).render(version=verdictmri.__version__, **content).encode()

@@ -4,7 +4,7 @@ import re
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from verdictmri.atomic import staging, write_bytes
+from verdictmri.atomic import staging, swap_in, write_bytes
 from verdictmri.errors import InputError
 from verdictmri.io.derivatives import NETWORKS, SCRATCH
 from verdictmri.io.text import json_bytes, read_json
@@ -67,9 +67,5 @@ def run_benchmark(
         files = {SETTINGS: json_bytes(record), **files, PAGE: benchmark_page(comparison, source, first.name)}
         for name, content in files.items():
             (scratch / name).write_bytes(content)
-        # Old results all go before new ones come, so that a killed run leaves no mix.
-        for name in reversed(files):
-            (out / name).unlink(missing_ok=True)
-        for name in files:
-            (scratch / name).replace(out / name)
+        swap_in(scratch, [out / name for name in files])
     return comparison

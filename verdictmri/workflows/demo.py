@@ -31,4 +31,4 @@ def run_demo(out: Path) -> str:
         index, tissue = row.split("\t")
         medians = np.reshape([np.nanmedian(image[labels == int(index)]) for image in maps], (-1, 2))
         lines.append(f"{tissue:<14}" + "".join(f"{true:>13.2f}{estimate:>8.2f}" for true, estimate in medians))
-    return "\n".join([*lines, "", f"Open {fitted.map_path('fic')} in any NIfTI viewer."])
+    return "\n".join([*lines, "", f"Open {fitted.report_path} in a browser."])

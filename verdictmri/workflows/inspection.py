@@ -3,17 +3,14 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-import numpy as np
-
 from verdictmri.errors import InputError, Problems, listing
 from verdictmri.io.scans import Scan
-from verdictmri.physics.echoes import find_echoes
 from verdictmri.physics.model_choice import ModelChoice
 from verdictmri.physics.models import SIGNAL_MODELS
 from verdictmri.physics.protocol import TIMING_SYMBOLS
 from verdictmri.physics.requirements import require_support
-from verdictmri.preprocess.signals import Signals
 from verdictmri.workflows.preparation import Inputs, check_scan, prepare_scan, scan_notices
+from verdictmri.workflows.quality import SHELL_COLUMNS, shell_table
 
 
 def inspect_dataset(
@@ -44,11 +41,11 @@ def _describe(
     protocol, problems, notices = scan.protocol, Problems(), []
     with problems.gathering():
         notices += scan_notices(scan, check_scan(scan, inputs, physics))
-    snr = np.full(len(protocol), np.nan)
+    shells = [shell.describe() for shell in protocol.shells]
     if protocol.shells:
         with problems.gathering():
             prepared = prepare_scan(scan, inputs, sigma, threads)
-            snr = _median_snr(prepared.assembled.signals, prepared.mask)
+            shells = shell_table(prepared.assembled.signals, prepared.mask)
             notices += prepared.notices
 
     lines = []
@@ -59,10 +56,8 @@ def _describe(
             f"Series: {series.name}, {shape}",
             *(f"  {name}: {source or 'not given'}" for name, source in sources),
         ]
-    table = [["b (s/mm²)", "δ (ms)", "Δ (ms)", "TE (ms)", "volumes", "directions", "b0 SNR"]]
-    for shell in protocol.shells:
-        numbers = [round(shell.b), *shell.timings, len(shell.volumes), shell.distinct_directions]
-        table.append(["n/a" if np.isnan(n) else f"{n:g}" for n in (*numbers, snr[shell.volumes].mean().round())])
+    table = [list(SHELL_COLUMNS.values())]
+    table += [["n/a" if shell.get(key) is None else f"{shell[key]:g}" for key in SHELL_COLUMNS] for shell in shells]
     lines += ["".join(cell.rjust(11) for cell in row) for row in table]
     supported, chosen = [], replace(physics, fix={}, bounds={}).model_for(protocol).name
     for name, model in SIGNAL_MODELS.items():
@@ -73,12 +68,3 @@ def _describe(
         supported.append(name + " (chosen)" * (name == chosen))
     lines.append(f"Signal models supported: {listing(supported) or 'none'}")
     return lines + [f"Notice: {notice}" for notice in notices], problems
-
-
-def _median_snr(signals: Signals, mask: np.ndarray) -> np.ndarray:
-    """For each volume, that of the b0s which it is divided by."""
-    by_echo = np.median(signals.baselines.snr(signals.sigma)[:, signals.fittable(mask)], axis=1)
-    snr = np.full(len(signals.protocol), np.nan)
-    for echo, value in zip(find_echoes(signals.protocol), by_echo, strict=True):
-        snr[echo.volumes] = value if len(echo.b0s) else np.nan
-    return snr

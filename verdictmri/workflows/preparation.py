@@ -107,7 +107,7 @@ def prepare_scan(scan: Scan, inputs: Inputs, sigma: tuple[float, ...], threads: 
     signals.fittable(mask)
     notices = []
     for series, alignment in zip(scan.series, assembled.alignments, strict=False):
-        shift, turn = np.linalg.norm(alignment.shift_mm(assembled.grid)), np.linalg.norm(alignment.turn_degrees)
+        shift, turn = alignment.size(assembled.grid)
         if alignment.status == "corrected":
             notices.append(f"{series.name}: corrected a shift of {shift:.1f} mm and a turn of {turn:.1f}°.")
     for reason in dict.fromkeys(alignment.reason for alignment in assembled.alignments if alignment.reason):

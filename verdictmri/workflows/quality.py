@@ -1,0 +1,81 @@
+"""Measures of a scan and its fit, for `inspect`, sidecars and the report."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from verdictmri.physics.echoes import find_echoes
+from verdictmri.physics.models import SignalModel
+from verdictmri.preprocess.signals import Signals
+
+SHELL_COLUMNS = {"B": "b (s/mm²)", "SmallDeltaMs": "δ (ms)", "BigDeltaMs": "Δ (ms)", "EchoTimeMs": "TE (ms)"}
+SHELL_COLUMNS |= {"Volumes": "volumes", "Directions": "directions", "B0SNR": "b0 SNR", "SNR": "SNR"}
+_SAMPLE_VALUES = 500_000
+
+
+def shell_table(signals: Signals, mask: np.ndarray) -> list[dict[str, Any]]:
+    """Each shell, with the median SNR of the b0s that it is divided by, and of its own volumes."""
+    protocol, rows = signals.protocol, _some(signals.fittable(mask), len(signals.protocol))
+    b0_snr, snr = np.full(len(protocol), np.nan), np.full(len(protocol), np.nan)
+    raw = signals.table.rows(rows)
+    for echo, values in zip(find_echoes(protocol), signals.baselines.snr(signals.sigma)[:, rows], strict=True):
+        b0_snr[echo.volumes] = np.median(values) if len(echo.b0s) else np.nan
+        if sigma := signals.sigma[echo.series]:
+            snr[echo.volumes] = np.median(np.nan_to_num(raw[:, echo.volumes], posinf=0), axis=0) / sigma
+    return [
+        shell.describe() | {"B0SNR": _rounded(b0_snr[shell.volumes]), "SNR": _rounded(snr[shell.volumes])}
+        for shell in protocol.shells
+    ]
+
+
+def shares_at_a_bound(model: SignalModel, maps: Mapping[str, np.ndarray], fitted: np.ndarray) -> dict[str, float]:
+    relative = {p.name: p.share_of for p in model.parameters if p.share_of}
+    shares = {}
+    for name in model.free if model.compartments else ():
+        low, high = model.bounds[name]
+        values = maps[name][fitted] / (maps[relative[name]][fitted] if name in relative else 1)
+        shares[name] = float(np.mean(np.abs((values - low) / (high - low) - 0.5) > 0.499))
+    return shares
+
+
+def measured_and_fitted(
+    model: SignalModel, signals: Signals, maps: Mapping[str, np.ndarray], fitted: np.ndarray
+) -> tuple[list[float], list[tuple[np.ndarray, np.ndarray]]]:
+    """The shells' b-values, and their mean S/S0 as measured and as fitted, in each third of the main map's values."""
+    import torch
+
+    from verdictmri.physics.echoes import adc_groups
+    from verdictmri.physics.equation import SignalEquation
+    from verdictmri.physics.noise import with_noise_floor
+    from verdictmri.physics.normalisation import Normaliser
+
+    table, protocol = signals.table, signals.protocol
+    rows = _some(np.flatnonzero(table.flatten(fitted)), len(protocol))
+    places = np.unravel_index(rows, table.grid, order=table.order)
+    raw, values = torch.from_numpy(table.rows(rows)), {name: torch.from_numpy(maps[name][places]) for name in maps}
+    if model.compartments:
+        normaliser = Normaliser(model, protocol, raw)
+        (measured, noise), seen = normaliser(raw, raw.new_tensor(signals.sigma)), normaliser.weighted
+        values = {name: value for name, value in values.items() if name != "s0"}
+        values |= {"ft": 1 - values["fp"]} if model.is_ivim else {}
+        predicted = with_noise_floor(SignalEquation(model, seen, raw).scaled(values, measured), noise)
+    else:
+        volumes = adc_groups(model, protocol)[0]
+        measured, seen = raw[:, volumes] / values["s0"][:, None], protocol.select(volumes).by_b_alone()
+        predicted = torch.exp(-values["adc"][:, None] * raw.new_tensor(seen.b))
+    shells = sorted(seen.shells, key=lambda shell: shell.b)
+    thirds = [third for third in values[model.main_map].argsort(stable=True).tensor_split(3) if len(third)]
+
+    def means(signal: "torch.Tensor", third: "torch.Tensor") -> np.ndarray:
+        return np.array([signal[third][:, shell.volumes].mean() for shell in shells])
+
+    return [shell.b for shell in shells], [(means(measured, third), means(predicted, third)) for third in thirds]
+
+
+def _some(rows: np.ndarray, volumes: int) -> np.ndarray:
+    return np.random.default_rng(0).choice(rows, min(len(rows), _SAMPLE_VALUES // volumes), replace=False)
+
+
+def _rounded(values: np.ndarray) -> float | None:
+    return round(float(values.mean()), 1) if np.isfinite(values).all() else None
