@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test install
+.PHONY: demo test docs bench image-test install
 
 demo: install
 	$(BIN)/verdictmri demo demo
@@ -12,6 +12,12 @@ test: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+docs: install
+	$(BIN)/python scripts/describe_commands.py
+
+image-test:
+	scripts/image-test.sh $(BUILD_FLAGS)
 
 install: .venv/installed
 

@@ -24,7 +24,7 @@ def test_files_are_named_and_described_as_documented(study, prostate):
     expected = {f"{name}{end}" for name in [*stems, f"{stem}_desc-resnet_mask"] for end in (".nii.gz", ".json")}
     written = {path.as_posix() for path in contents(study.out) if path.parts[0] != "networks"}
     others = {"dataset_description.json", f"{stem}_desc-resnet_motion.tsv", f"{Path(stem).name}_desc-resnet.html"}
-    assert written == expected | others
+    assert written == expected | others | {".bidsignore"}
     image, sidecar = nib.load(study.out / f"{stems[3]}.nii.gz"), read_sidecar(study.out, "radius")
     assert image.get_data_dtype() == np.float32
     np.testing.assert_array_equal(image.affine, AFFINE)

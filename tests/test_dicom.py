@@ -61,7 +61,10 @@ def test_a_map_comes_back_from_dicom_unchanged(fitted, source, tmp_path):
     np.testing.assert_allclose(back.get_fdata()[known], ours.get_fdata()[known], atol=step / 1.9)
     stored = np.stack([image.pixel_array for image in images])
     assert (stored == -32768).sum() == (~known).sum()
-    np.testing.assert_allclose(np.where(stored == -32768, np.nan, stored * step), parametric.pixel_array, atol=step)
+    for frame, values in zip(parametric.PerFrameFunctionalGroupsSequence, parametric.pixel_array, strict=True):
+        place = frame.PlanePositionSequence[0].ImagePositionPatient
+        (same,) = (image.pixel_array for image in images if np.allclose(image.ImagePositionPatient, place))
+        np.testing.assert_allclose(np.where(same == -32768, np.nan, same * step), values, atol=step)
     assert "--overwrite" in run("export-dicom", fitted, dest, "--source", source, status=65)
 
 

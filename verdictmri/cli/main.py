@@ -10,9 +10,9 @@ import click
 import verdictmri
 from verdictmri.cli import network_commands, options, result_commands
 from verdictmri.errors import InputError, listing
-from verdictmri.fitting.options import NOISE_MODELS, SOLVERS, FitOptions
+from verdictmri.fitting.options import METHODS, NOISE_MODELS, SOLVERS, FitOptions
 
-BAD_DATA, CANNOT_WRITE = 65, 74
+BAD_DATA, UNAVAILABLE, CANNOT_WRITE = 65, 69, 74
 
 
 class _ToStandardError(logging.Handler):
@@ -24,6 +24,10 @@ class _Application(click.Group):
     """Shows messages, and turns failures into one message and an exit status."""
 
     command_class = options.BidsCommand
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        is_app = {*args} & {*options.LEVELS} and args[0] not in self.commands
+        return super().parse_args(ctx, ["", *args] if is_app else args)
 
     def invoke(self, ctx: click.Context) -> Any:
         log, handler = logging.getLogger("verdictmri"), _ToStandardError()
@@ -37,6 +41,9 @@ class _Application(click.Group):
             ctx.exit(BAD_DATA)
         except BrokenPipeError:
             raise
+        except ConnectionError as error:
+            click.echo(f"Error: {error}", err=True)
+            ctx.exit(UNAVAILABLE)
         except OSError as error:
             click.echo(f"Error: cannot write: {error}. Free space or grant access, then run this again.", err=True)
             ctx.exit(CANNOT_WRITE)
@@ -45,7 +52,11 @@ class _Application(click.Group):
             log.setLevel(level)
 
 
-@click.group(cls=_Application, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=_Application,
+    epilog="As a BIDS app: verdictmri BIDS OUT participant|group [OPTIONS]",
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 @click.version_option(verdictmri.__version__, prog_name="verdictmri")
 def main() -> None:
     """VERDICT maps of cell fraction, cell size and vasculature from multi-shell diffusion MRI. For research only."""
@@ -97,11 +108,15 @@ def fit_bayes(**given: Any) -> None:
     _fit("bayes", **given)
 
 
-def _fit(method: str, bids: Path, out: Path, overwrite: bool, no_report: bool, **given: Any) -> None:
+def _fit(
+    method: str, bids: Path, out: Path, overwrite: bool, no_report: bool, scheduler: str | None, **given: Any
+) -> None:
+    if scheduler:
+        options.require_extra("cluster", "distributed")
     from verdictmri.workflows.fit_dataset import fit_dataset
 
     inputs, physics = options.take_inputs(bids, given), options.take_physics(given)
-    summary = fit_dataset(inputs, out, FitOptions(method, physics, **given), overwrite, not no_report)
+    summary = fit_dataset(inputs, out, FitOptions(method, physics, **given), overwrite, not no_report, scheduler)
     counts = f"{len(summary.fitted)} fitted, {len(summary.skipped)} skipped as finished, {len(summary.failed)} failed."
     click.echo(f"Scans: {counts}", err=True)
     if summary.failed:
@@ -168,3 +183,22 @@ def demo(out: Path) -> None:
     from verdictmri.workflows.demo import run_demo
 
     click.echo(run_demo(out))
+
+
+_APP_OPTIONS = {p.name: p for c in (result_commands.group, fit_nlls, fit_bayes, fit_dl) for p in c.params}
+
+
+@click.command(cls=options.BidsCommand, hidden=True, params=list(_APP_OPTIONS.values()))
+@click.argument("level", type=click.Choice(options.LEVELS))
+@click.option("--method", type=click.Choice(METHODS), default="dl", show_default=True, help="The fitter.")
+def bids_app(level: str, method: str, **given: Any) -> None:
+    """Run fit-METHOD, or group. Each level ignores the options of the other."""
+    own = {parameter.name for parameter in result_commands.group.params}
+    if level == "group":
+        click.get_current_context().invoke(result_commands.group, **{k: v for k, v in given.items() if k in own})
+    else:
+        only_group = own - {parameter.name for parameter in fit_dl.params}
+        _fit(method, **{name: value for name, value in given.items() if name not in only_group})
+
+
+main.commands[""] = bids_app

@@ -20,6 +20,7 @@ Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 ANY_PATH = click.Path(path_type=Path, readable=False)
 DATASET = click.Path(exists=True, file_okay=False, path_type=Path)
 OUTPUT_FOLDER = click.Path(file_okay=False, path_type=Path)
+LEVELS = ("participant", "group")
 _LABEL_OPTIONS = {f"--{kind}{mark}label" for kind in ("participant", "session") for mark in "-_"}
 
 
@@ -31,7 +32,7 @@ class BidsCommand(click.Command):
         option = None
         for word in args:
             is_label = re.fullmatch(r"(sub|ses)-[\w+]+/?", word) or (
-                re.fullmatch(r"[\w+]+", word) and not Path(word).is_dir()
+                re.fullmatch(r"[\w+]+", word) and word not in LEVELS and not Path(word).is_dir()
             )
             if option and expanded[-1] != option and is_label:
                 expanded.append(option)
@@ -153,7 +154,9 @@ preparation = together(
         help="The noise level in image units, once or once per series. Default: estimated.",
     ),
     click.option("--no-motion-correction", is_flag=True, help="Do not register the series to one another."),
-    click.option("--nprocs", type=click.IntRange(min=1), help="Cores to use. Default: all that are allotted."),
+    click.option(
+        "--nprocs", "--n_cpus", type=click.IntRange(min=1), help="Cores to use. Default: all that are allotted."
+    ),
 )
 training = together(
     click.option("--bids", type=DATASET, help="Take the protocol from this dataset."),
@@ -182,6 +185,7 @@ fitting = together(
         "--spatial", is_flag=True, help="Pool each voxel with its neighbours of the same tissue, for less noise."
     ),
     click.option("--no-report", is_flag=True, help="Write no HTML page."),
+    click.option("--scheduler", metavar="ADDRESS", help="Spread participants over this Dask cluster."),
     device,
     seed,
     overwrite,

@@ -1,6 +1,7 @@
 """Non-linear least squares: the batched solver, and scipy's as the reference."""
 
 from collections.abc import Callable, Sequence
+from multiprocessing import current_process
 from typing import Any
 
 import numpy as np
@@ -63,7 +64,8 @@ class ScipyLeastSquares(LeastSquares):
         return 32
 
     def fit(self, source: Source, voxels: int, names: Sequence[str], nprocs: int) -> dict[str, np.ndarray]:
-        if nprocs == 1 or voxels <= self.chunk_size():
+        # A Dask worker is a daemon, which may start no process.
+        if nprocs == 1 or voxels <= self.chunk_size() or current_process().daemon:
             return super().fit(source, voxels, names, 1)
         # Unlike the standard library's pools, loky does not need a `__main__` guard in the user's script.
         from loky import ProcessPoolExecutor

@@ -34,6 +34,12 @@ def dataset_description(name: str, raw: str | None) -> dict[str, Any]:
     return description | ({"DatasetLinks": {"raw": raw}} if raw else {})
 
 
+def derivative_files(name: str, raw: str) -> dict[str, bytes]:
+    """What stands at the top of a derivative. The validator does not know `dwimap` and its entities yet."""
+    ignored = ["*_model-*", "figures", "group", NETWORKS, PRIORS, ""]
+    return {".bidsignore": "\n".join(ignored).encode(), DESCRIPTION: json_bytes(dataset_description(name, raw))}
+
+
 def require_usable_output(out: Path, bids: Path) -> None:
     if out.resolve() == bids.resolve():
         raise InputError(f"{out}: is the input dataset. Give another folder, such as {out / 'derivatives/verdictmri'}.")
@@ -46,9 +52,8 @@ def require_usable_output(out: Path, bids: Path) -> None:
 def describe_output(out: Path, bids: Path) -> None:
     """Write the dataset's description, unless there is one: users add to it."""
     raw = Path(os.path.relpath(bids.resolve(), out.resolve())).as_posix()
-    write_bytes(
-        out / DESCRIPTION, json_bytes(dataset_description("verdictmri maps", raw)), out / SCRATCH, replace=False
-    )
+    for name, content in derivative_files("verdictmri maps", raw).items():
+        write_bytes(out / name, content, out / SCRATCH, replace=False)
 
 
 @dataclass(frozen=True)

@@ -1,60 +1,12 @@
-"""Fitting a dataset, participant by participant. One that fails does not stop the others."""
+"""Fitting a dataset, here or on a cluster."""
 
-from dataclasses import dataclass, field
 from pathlib import Path
 
-from verdictmri.errors import InputError
 from verdictmri.fitting.options import FitOptions
 from verdictmri.io.derivatives import require_usable_output
-from verdictmri.io.scans import Session
-from verdictmri.runtime import choose_device, log
-from verdictmri.workflows.fit_scan import fit_scan
+from verdictmri.runtime import choose_device
+from verdictmri.workflows.job import Job, Summary
 from verdictmri.workflows.preparation import Inputs
-
-
-@dataclass
-class Summary:
-    fitted: list[str] = field(default_factory=list)
-    skipped: list[str] = field(default_factory=list)
-    failed: dict[str, str] = field(default_factory=dict)  # name: why
-
-    def fail(self, name: str, why: object) -> None:
-        log.info("%s: failed; the reason follows at the end", name)
-        self.failed[name] = str(why)
-
-    def add(self, other: "Summary") -> None:
-        self.fitted += other.fitted
-        self.skipped += other.skipped
-        self.failed |= other.failed
-
-
-@dataclass(frozen=True)
-class Job:
-    """Called with a participant's session, here or on a worker."""
-
-    inputs: Inputs
-    out: Path
-    options: FitOptions
-    overwrite: bool
-    report: bool
-
-    def __call__(self, session: Session) -> Summary:
-        summary = Summary()
-        for name, why in session.left_out.items():
-            log.info("Left out %s: %s.", name, why)
-        if session.problems:
-            summary.fail(session.name, InputError(*session.problems))
-        elif not session.scans:
-            log.info("%s: no diffusion series to fit", session.name)
-        for scan in session.scans:
-            try:
-                written = fit_scan(scan, self.inputs, self.out, self.options, self.overwrite, self.report)
-                (summary.fitted if written else summary.skipped).append(scan.name)
-            except InputError as error:
-                summary.fail(scan.name, error)
-            except MemoryError as error:
-                summary.fail(scan.name, f"Out of memory ({error}). Crop the images, or use a machine with more.")
-        return summary
 
 
 def fit_dataset(
@@ -73,6 +25,8 @@ def fit_dataset(
 
         options = with_network_of_weights(options)
     job, summary = Job(inputs, out, options, overwrite, report), Summary()
-    for part in map(job, inputs.sessions()):
+    if scheduler:
+        from verdictmri.workflows.cluster import on_cluster
+    for part in on_cluster(scheduler, job.absolute(), inputs.sessions()) if scheduler else map(job, inputs.sessions()):
         summary.add(part)
     return summary

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import verdictmri
-from verdictmri.atomic import write_bytes
+from verdictmri.atomic import staging, write_bytes
 from verdictmri.errors import InputError
 from verdictmri.fitting.options import FitOptions
 from verdictmri.io.derivatives import NETWORKS, PRIORS, SCRATCH, ResultSet, describe_output
@@ -49,14 +49,16 @@ def fit_scan(scan: Scan, inputs: Inputs, out: Path, options: FitOptions, overwri
     signals, grid = prepared.assembled.signals, prepared.assembled.grid
     kept = out / (NETWORKS if options.method == "dl" else PRIORS)
     study = partial(study_samples, inputs, model, scan.protocol, options.sigma, threads)
-    learned = choose_learned(options, model, scan.protocol, study, kept)
+    # Jobs that start together may not share a cache, but they do share the output: the first learns for all.
+    with staging(out / SCRATCH, f"learning_{options.method}_{model.name}"):
+        if learned := choose_learned(options, model, scan.protocol, study, kept):
+            write_bytes(kept / learned.file_name, learned.content, out / SCRATCH)
     fitter = make_fitter(options, model, signals.protocol, learned)
     maps = fit_signals(fitter, signals, prepared.mask, options, grid.voxel_size)
     sidecar = _sidecar(scan, inputs, prepared, model, options, maps) | {"Fingerprint": fingerprint}
     describe_output(out, inputs.selection.root)
     if learned:
         sidecar["NetworkSHA256" if options.method == "dl" else "PriorsSHA256"] = learned.sha256
-        write_bytes(kept / learned.file_name, learned.content, out / SCRATCH)
     page = scan_report(scan, prepared, model, options, maps, sidecar) if report else b""
     with results.locked() as scratch:
         # Another job may have written these files meanwhile.

@@ -59,7 +59,7 @@ class GroupTables:
                 row = _identity(result) | {"roi": roi} | pool.key | {"param": param} | _summary(values)
                 self.tables["roi_stats"].append(row)
                 if len(values) and is_tissue:
-                    medians[roi][result] = row["median"]
+                    medians[roi][result] = float(row["median"])
                     if result.scan["sub"] in self._groups:
                         voxels[roi, self._groups[result.scan["sub"]]].append(values)
         for roi, found in medians.items() if self._groups else ():

@@ -10,7 +10,7 @@ from scipy.spatial.transform import Rotation
 
 from verdictmri.atomic import staging, write_bytes
 from verdictmri.errors import InputError
-from verdictmri.io.derivatives import DESCRIPTION, SCRATCH, ResultSet, dataset_description
+from verdictmri.io.derivatives import DESCRIPTION, SCRATCH, ResultSet, dataset_description, derivative_files
 from verdictmri.io.gradients import bvec_to_scanner, format_rows
 from verdictmri.io.nifti import MAX_VALUES, Grid, write_image
 from verdictmri.io.sidecars import TIMING_KEYS
@@ -68,7 +68,7 @@ def simulate_dataset(out: Path, protocol: Protocol, settings: Simulation) -> Sig
         DESCRIPTION: json_bytes(description),
         "README": b"Diffusion scans made by `verdictmri simulate`. The true maps are in derivatives/truth.\n",
         "participants.tsv": "\n".join(["participant_id", *(f"sub-{label}" for label in labels), ""]).encode(),
-        TRUTH / DESCRIPTION: json_bytes(dataset_description("True maps of the phantom", raw="../..")),
+        **{TRUTH / name: content for name, content in derivative_files("True maps of the phantom", "../..").items()},
         TRUTH / "dseg.tsv": "".join(
             ["index\tname\n", *(f"{i}\t{t.name}\n" for i, t in enumerate(tissues, 1))]
         ).encode(),
