@@ -16,6 +16,18 @@ test: install
 docs: install
 	$(BIN)/python scripts/describe_commands.py
 
+bench: install .venv/peers/installed
+	$(BIN)/python benchmarks/fitters.py
+	$(BIN)/python benchmarks/peers.py .venv/peers/bin/python
+	$(BIN)/python benchmarks/commands.py
+	$(BIN)/python benchmarks/cohort.py
+
+# The peers have licences that this project must not depend on.
+.venv/peers/installed: benchmarks/peers.txt
+	$(PYTHON) -m venv .venv/peers
+	.venv/peers/bin/pip install --quiet --disable-pip-version-check --requirement benchmarks/peers.txt
+	touch $@
+
 image-test:
 	scripts/image-test.sh $(BUILD_FLAGS)
 

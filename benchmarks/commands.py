@@ -1,59 +1,107 @@
-"""Whole commands, each in a new process, beside a floor: a process that imports torch and reads the same images."""
+"""Every fitter with every signal model, as a whole command and through the API, on all cores; and the other commands.
 
-import os
-import subprocess
-import sys
+Networks and priors are made beforehand. The floor is a process that imports torch and reads the same images.
+"""
+
 import tempfile
-import time
 from pathlib import Path
 
-from common import describe_machine, header, row
+import nibabel
+import numpy as np
+from common import command, cost, describe_machine, header, read_map, rmse, row, timed
+
+import verdictmri
+from verdictmri.io.discovery import Selection
+from verdictmri.physics.models import SIGNAL_MODELS
+from verdictmri.physics.presets import protocol_from_shells
+from verdictmri.workflows.preparation import Inputs, prepare_scan
 
 FLOOR = "import sys, torch, nibabel\nfor path in sys.argv[1:]: nibabel.load(path).get_fdata(dtype='float32')"
-SCANS = {
-    "crop, 20×20×12×153": "--protocol brain153 --shape 20 20 12",
-    "pelvis, 176×176×14×20": "--protocol prostate20 --shape 176 176 14 --voxel-size 1.3 1.3 5 --snr 30",
-    "brain, 112×112×60×153": "--protocol brain153 --shape 112 112 60",
-    "brain that moved": "--protocol brain153 --shape 112 112 60 --motion 5 3",
+# Used for no tuning: b, δ, Δ, TE, directions, b0s. They have 153, 20 and 20 volumes.
+BRAIN = [(80, 6, 24, 48, 3, 2), (300, 8, 28, 55, 6, 2), (900, 12, 36, 66, 30, 4), (1400, 12, 75, 105, 6, 2)]
+BRAIN += [(2400, 22, 40, 80, 64, 6), (3200, 16, 62, 96, 24, 4)]
+PELVIS = [(100, 5, 26, 54, 3, 1), (600, 12, 34, 68, 3, 1), (1200, 21, 45, 88, 3, 1), (1800, 13, 33, 70, 3, 1)]
+PELVIS += [(2800, 20, 41, 84, 3, 1)]
+NECK = [(b, 15, 30, 60, 2, 2 * (b == 15)) for b in (15, 30, 50, 80, 120, 200, 400, 600, 900)]
+# The small ones have about 2,000 voxels of tissue, and the large ones ten times those of the usual.
+HEAD = {"small": (20, 20, 16), "usual": (112, 112, 60), "large": (240, 240, 131)}
+BODY = {"small": (24, 24, 11), "usual": (176, 176, 14), "large": (380, 380, 30)}
+CASES = {
+    "verdict-brain": (BRAIN, HEAD, ["dl", "dl --spatial", "dl --no-report", "nlls"]),
+    "verdict-brain-fw": (BRAIN, HEAD, ["dl", "nlls"]),
+    "verdict-prostate": (PELVIS, BODY, ["dl", "dl --spatial", "nlls", "amico", "bayes"]),
+    "verdict-prostate-dee": (PELVIS, BODY, ["dl", "nlls", "amico", "bayes"]),
+    "ivim": (NECK, BODY, ["dl", "dl --model ivim-net-mod", "nlls", "bayes"]),
+    "adc": (NECK, BODY, ["nlls"]),
 }
+LONGEST_USUAL_S = 12  # slower fitters, and the variants of a model, skip the large input
 
 
-def cost(*arguments, repeats=2):
-    """The shortest time of some runs of Python, and the peak memory in GB."""
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        process = subprocess.Popen(
-            [sys.executable, *map(str, arguments)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-        )
-        _, status, usage = os.wait4(process.pid, 0)
-        times.append(time.perf_counter() - start)
-        if status:
-            raise SystemExit(f"{arguments} failed")
-    return min(times), usage.ru_maxrss / 1e6
+def write_protocol(path, shells):
+    protocol = protocol_from_shells(shells)
+    table = np.column_stack([protocol.stated_bvals, protocol.bvecs, *protocol.timings])
+    np.savetxt(path, table, "%.6g", "\t", header="b\tgx\tgy\tgz\tsmall_delta_ms\tbig_delta_ms\tte_ms", comments="")
+    return path
 
 
-def command(*arguments, repeats=2):
-    return cost("-m", "verdictmri", *arguments, repeats=repeats)
+def through_api(bids, out, model, fitter):
+    inputs, (method, *flags) = Inputs(Selection(bids), correct_motion=False), fitter.split()
+    prepared = prepare_scan(next(inputs.sessions()).scans[0], inputs, (), 2)
+    signals, options = prepared.assembled.signals, {"spatial": "--spatial" in flags, "mask": prepared.mask}
+    if "--model" in flags:
+        options["weights"] = next(out.glob(f"networks/{flags[1]}_*"))
+    if (method, model) == ("bayes", "ivim"):
+        options["priors"] = next(out.glob("priors/*.json"))
+    data = signals.table.unflatten(signals.table.data)
+    return timed(verdictmri.fit, data, signals.protocol, method, signal_model=model, **options)
+
+
+def run_case(scratch, model, others):
+    shells, shapes, fitters = CASES[model]
+    protocol, out, main = (
+        write_protocol(scratch / "protocol.tsv", shells),
+        scratch / "out",
+        SIGNAL_MODELS[model].main_map,
+    )
+    cells, usual, last = {fitter: [] for fitter in fitters}, {}, {}
+    for size, shape in shapes.items():
+        chosen = [f for f in fitters if size != "large" or (usual[f] < LONGEST_USUAL_S and model.count("-") < 2)]
+        bids, simulated = scratch / size, "ivim" if model == "adc" else model
+        if chosen:
+            made = command("simulate", bids, "--protocol", protocol, "--signal-model", simulated, "--shape", *shape)
+        for fitter in chosen:
+            arguments = [*f"fit-{fitter}".split(), bids, out, "--signal-model", model, "--overwrite"]
+            seconds, memory = command(*arguments, repeats=2 if size == "small" else 1)
+            api_seconds, maps = through_api(bids, out, model, fitter)
+            cells[fitter].append(f"{seconds:.1f} / {api_seconds:.2f}")
+            last[fitter] = [*last.get(fitter, []), f"{memory:.1f}"]
+            if size == "usual":
+                truth = read_map(bids / "derivatives", main) if model != "adc" else None
+                usual[fitter] = seconds
+                last[fitter, "error"] = "" if truth is None else f"{rmse(maps[main][truth > 0], truth[truth > 0]):.3f}"
+        if model in ("verdict-brain", "verdict-prostate"):
+            images = list(bids.glob("sub-01/dwi/*.nii.gz"))
+            gigabytes = sum(np.prod(nibabel.load(path).shape) for path in images) * 4 / 1e9
+            times = [cost("-c", FLOOR, *images), made, command("inspect", bids), command("group", bids, out)]
+            page = out / f"sub-01_model-{model.replace('-', '')}_desc-resnet.html"
+            others.append([f"{model}, {size}", f"{gigabytes:.2f}", *(f"{seconds:.1f}" for seconds, _ in times)])
+            others[-1].append(f"{page.stat().st_size / 1e6:.1f}")
+    for fitter, own in cells.items():
+        row(model, f"`fit-{fitter}`", *own, *[""] * (3 - len(own)), ", ".join(last[fitter][1:]), last[fitter, "error"])
 
 
 if __name__ == "__main__":
     describe_machine()
+    header("Signal model", "Command", "Small", "Usual", "Large", "Memory, GB", "RMSE of `fic` or `fp`")
+    others = []
+    for model in CASES:
+        with tempfile.TemporaryDirectory() as scratch:
+            run_case(Path(scratch), model, others)
+    header("Input", "Images, GB", "Floor", "`simulate`", "`inspect`", "`group`", "Report, MB")
+    for cells in others:
+        row(*cells)
     with tempfile.TemporaryDirectory() as scratch:
-        header("Scan", "Floor", "inspect", "fit-dl", "fit-nlls", "fit-dl memory")
-        for number, (name, settings) in enumerate(SCANS.items()):
-            bids, out = Path(scratch, f"bids{number}"), Path(scratch, f"out{number}")
-            command("simulate", bids, *settings.split(), repeats=1)
-            costs = [cost("-c", FLOOR, *bids.glob("sub-01/dwi/*.nii.gz")), command("inspect", bids)]
-            costs += [command(fit, bids, out, "--overwrite") for fit in ("fit-dl", "fit-nlls")]
-            row(name, *(f"{seconds:.1f} s" for seconds, _ in costs), f"{costs[2][1]:.1f} GB")
-
-        bids = Path(scratch, "bids0")
-        one = ["fit-dl", bids, Path(scratch, "out0"), "--overwrite", "--participant-label", "01"]
-        alone, _ = command(*one, repeats=3)
-        for label in range(2, 1001):
-            (folder := bids / f"sub-{label:02}/dwi").mkdir(parents=True)
-            for path in bids.glob("sub-01/dwi/*"):
-                os.link(path, folder / path.name.replace("sub-01", f"sub-{label:02}"))
-        print(f"\nfit-dl on one participant: {alone:.2f} s alone, {command(*one, repeats=3)[0]:.2f} s among 1,000.")
-        print(f"--help: {command('--help', repeats=5)[0]:.2f} s.")
+        for name, shells in (("brain", BRAIN), ("pelvis", PELVIS)):
+            protocol = write_protocol(Path(scratch, "protocol.tsv"), shells)
+            print(f"train, {name}: {command('train', Path(scratch, name), '--protocol', protocol)[0]:.0f} s")
+    print(f"--help: {command('--help', repeats=5)[0]:.2f} s")

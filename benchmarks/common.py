@@ -1,6 +1,8 @@
 """What the benchmarks share: phantoms, timing, and tables."""
 
 import platform
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -45,6 +47,23 @@ def timed(function, *arguments, repeats=1, **options):
         result = function(*arguments, **options)
         times.append(time.perf_counter() - start)
     return min(times), result
+
+
+# A child's peak memory starts at its parent's, so a small process stands between.
+MEASURE = """import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"""
+
+
+def cost(*arguments, repeats=1):
+    """The shortest time of some runs of Python, and the peak memory in GB."""
+    line = [sys.executable, "-S", "-c", MEASURE, sys.executable, *map(str, arguments)]
+    seconds, kilobytes = timed(subprocess.check_output, line, repeats=repeats)
+    return seconds, int(kilobytes) * 1024 / 1e9
+
+
+def command(*arguments, repeats=1):
+    return cost("-m", "verdictmri", *arguments, repeats=repeats)
 
 
 def read_map(folder, name):

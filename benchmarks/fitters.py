@@ -3,12 +3,17 @@
 Every time covers the whole call: noise estimate, normalisation, fit and all maps. The network is trained beforehand.
 """
 
+from operator import matmul
+
 import numpy as np
 import torch
 from common import BRAIN, OTHER_BRAIN_PROTOCOL, PROSTATE, describe_machine, header, phantom_voxels, rmse, row, timed
 
 import verdictmri
+from verdictmri.networks.recipe import Recipe
+from verdictmri.networks.store import find_or_train
 from verdictmri.physics.model_choice import choose_model
+from verdictmri.runtime import single_threaded
 
 CASES = [("brain153", BRAIN, 40), ("another brain protocol", OTHER_BRAIN_PROTOCOL, 40), ("prostate20", PROSTATE, 30)]
 SCIPY_VOXELS, BATCHED_VOXELS, NETWORK_VOXELS = 1000, 20_000, 200_000
@@ -16,6 +21,20 @@ SCIPY_VOXELS, BATCHED_VOXELS, NETWORK_VOXELS = 1000, 20_000, 200_000
 
 def axis_error(maps, truth):
     return np.degrees(np.arccos(np.abs((maps["axis"] * truth["axis"]).sum(axis=1)).clip(max=1)))
+
+
+def network_alone(protocol, scipy_seconds):
+    """From features to estimates and SDs, beside the core's rate for a large float32 matrix product."""
+    network = find_or_train(choose_model(None, protocol), protocol, Recipe(), torch.device("cpu")).network
+    features, matrix = torch.randn(4096, len(network.regressor.whitening)), torch.randn(2048, 2048)
+    with single_threaded(), torch.inference_mode():
+        seconds = timed(network, features, repeats=30)[0] / len(features)
+        peak = 2 * 2048**3 / min(timed(matmul, m, m, repeats=3)[0] for m in (matrix, matrix.numpy()))
+    flops = 2 * (sum(w.numel() for w in network.parameters()) + network.regressor.whitening.numel())
+    print(
+        f"\nThe network alone: {seconds * 1e6:.2f} µs, {scipy_seconds / seconds:,.0f} times scipy, and "
+        f"{flops / seconds / peak:.0%} of the core's {peak / 1e9:.0f} GFLOP/s."
+    )
 
 
 def run(protocol, snr):
@@ -60,6 +79,7 @@ def run(protocol, snr):
             f"{np.mean(ratios):.2f}",
             f"{np.median(axis_error(result, truth)):.1f}°" if "axis" in truth else "",
         )
+    network_alone(protocol, times["scipy"])
     clean, truth = phantom_voxels(protocol, 5000, np.inf)
     result = verdictmri.fit(clean, protocol, "nlls")
     worst = np.max([np.abs(result[name] - truth[name]) for name in ("fic", "fee", "fvasc")], axis=0)

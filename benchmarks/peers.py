@@ -1,8 +1,8 @@
-"""The prostate and IVIM fitters beside dmri-amico and dipy, on the same signals and one core.
+"""The prostate and IVIM fitters beside dmri-amico, dipy and ivimnet, on the same signals and one core.
 
     python benchmarks/peers.py PYTHON
 
-PYTHON belongs to another environment, with `dmri-amico` installed. Our times cover all of `verdictmri.fit`; those of
+PYTHON belongs to another environment, with peers.txt installed. Our times cover all of `verdictmri.fit`; those of
 the peers only their fit, without loading, normalising or building dictionaries.
 """
 
@@ -18,9 +18,15 @@ from dipy.core.gradients import gradient_table
 from dipy.reconst.ivim import IvimModel
 
 import verdictmri
+from verdictmri.api import sample_voxels
+from verdictmri.fitting.choice import choose_learned
+from verdictmri.fitting.options import FitOptions
+from verdictmri.physics.models import SIGNAL_MODELS
 from verdictmri.physics.protocol import b_per_squared_gradient
+from verdictmri.preprocess.signals import Signals
 
 VOXELS, BAYES_VOXELS, DIPY_VOXELS = 200_000, 10_000, 1000
+SCRATCH = tempfile.TemporaryDirectory()
 NECK_B = [0, 2, 5, 25, 50, 75, 100, 150, 300, 500, 700, 1000]
 
 
@@ -34,13 +40,15 @@ def amico(python, signals):
     scheme = np.column_stack([PROSTATE.bvecs, strength, *(PROSTATE.timings[[1, 0, 2]] / 1000)])
     # It divides by one mean b0, so each echo time is divided by its own beforehand.
     normalised = signals / np.repeat(signals[:, PROSTATE.is_b0], 4, axis=1)
+    return elsewhere(python, "amico_peer.py", signals=normalised, scheme=scheme)
+
+
+def elsewhere(python, script, **arrays):
     with tempfile.TemporaryDirectory() as folder:
-        np.savez(Path(folder, "signals.npz"), signals=normalised, scheme=scheme)
-        subprocess.run(
-            [python, Path(__file__).with_name("amico_peer.py"), folder], check=True, stdout=subprocess.DEVNULL
-        )
+        np.savez(Path(folder, "signals.npz"), **arrays)
+        subprocess.run([python, Path(__file__).with_name(script), folder], check=True, capture_output=True)
         found = dict(np.load(Path(folder, "peer.npz")))
-    return found["seconds"] / len(signals), found
+    return found["seconds"] / len(arrays["signals"]), found
 
 
 def dipy(signals):
@@ -48,6 +56,16 @@ def dipy(signals):
     with warnings.catch_warnings(action="ignore"):
         seconds, fit = timed(IvimModel(gradient_table(NECK_B, bvecs=directions, b0_threshold=0)).fit, signals)
     return seconds / len(signals), {"fp": fit.perfusion_fraction, "dt": 1000 * fit.D, "dp": 1000 * fit.D_star}
+
+
+def trained_on(signals, protocol):
+    """A file, so that only inference is timed."""
+    model, options = SIGNAL_MODELS["ivim"], FitOptions("dl", model="ivim-net-mod")
+    sample = sample_voxels(model, Signals.of(signals, protocol, ()), np.ones(len(signals), bool))
+    (path := Path(SCRATCH.name, "weights")).write_bytes(
+        choose_learned(options, model, protocol, lambda: [sample]).content
+    )
+    return path
 
 
 def table(results, truth, names, compared):
@@ -69,5 +87,7 @@ if __name__ == "__main__":
     signals, truth = phantom_voxels(protocol, VOXELS, snr=40, signal_model="ivim")
     results = {"dipy": dipy(signals[:DIPY_VOXELS].astype(float))}
     results |= {method: ours(signals, protocol, method, signal_model="ivim") for method in ("nlls", "dl")}
+    results["ivimnet (the peer)"] = elsewhere(sys.argv[1], "ivimnet_peer.py", signals=signals, b=np.array(NECK_B))
+    results["ivim-net-mod"] = ours(signals, protocol, "dl", weights=trained_on(signals, protocol))
     results["bayes"] = ours(signals[:BAYES_VOXELS], protocol, "bayes", signal_model="ivim")
     table(results, truth, ["fp", "dt", "dp"], DIPY_VOXELS)

@@ -92,3 +92,10 @@ def open_page(browser):
     yield open_file
     page.close()
     assert faults == []
+
+
+@pytest.fixture
+def brief_ivim_training(monkeypatch):
+    from verdictmri.networks.architectures.ivim_net import IvimNet
+
+    monkeypatch.setattr(IvimNet, "tuning", IvimNet.tuning._replace(steps=800, batch=256))

@@ -108,8 +108,8 @@ class Study:
     def __init__(self, folder):
         self.folder, self.bids, self.out = folder, folder / "bids", folder / "out"
 
-    def fit(self, *options, command="fit-dl"):
-        self.messages = run(command, self.bids, self.out, "--overwrite", *options)
+    def fit(self, *options, command="fit-dl", report=False):
+        self.messages = run(command, self.bids, self.out, "--overwrite", *options, *["--no-report"] * (not report))
         return read_maps(self.out)
 
     def adc(self, *options):

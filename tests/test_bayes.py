@@ -1,6 +1,7 @@
 """Posteriors against Markov chains on the plain equations."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -127,3 +128,15 @@ def test_priors_describe_the_tissue_and_can_be_given_to_another_study(study):
     assert one["fp"] == pytest.approx(maps["fp"][3, 2, 1], abs=1e-4)
     with pytest.raises(verdictmri.InputError, match="is for other data"):
         verdictmri.fit(signals, protocol_of(table), "bayes", signal_model="ivim", priors=path, b_range=(1, 1000))
+
+
+def test_stored_priors_still_give_their_maps():
+    """The files in `stored` are never made again: they stand for what users have kept."""
+    stored = Path(__file__).parent / "stored"
+    with np.load(stored / "format1_priors.npz") as file:
+        then = dict(file)
+    now = verdictmri.fit(
+        then.pop("signals"), protocol_of(NECK), "bayes", signal_model="ivim", priors=stored / "format1_priors.json"
+    )
+    for name, values in then.items():
+        np.testing.assert_allclose(now[name], values, rtol=2e-3)

@@ -46,3 +46,20 @@ def test_the_papers_recipe_is_scored_by_its_own_metric_too(tmp_path):
     assert r2["papermean"] == pytest.approx(np.mean([r2[f"p{number}"] for number in range(1, 9)]), 1e-4)
     assert r2["fic"] > 0.5
     assert [row["samples_seen"] for row in read_table(tmp_path / "curves/resnet.tsv")] == list(range(1600, 9601, 1600))
+
+
+def test_the_amico_experiment(tmp_path):
+    run("benchmark", tmp_path, "--experiment", "amico", "--fitter", "nlls", "--fitter", "amico", "--repeats", 2)
+    errors = {(row["model"], row["snr"]): row["mae_fic"] for row in read_table(tmp_path / "amico.tsv")}
+    assert errors["nlls", "inf"] < 1e-3 < errors["amico", "inf"] < errors["amico", 50] < errors["amico", 20]
+    assert errors["resnet", 20] < errors["nlls", 20]
+
+
+def test_the_ivim_experiments(tmp_path, brief_ivim_training):
+    common = ["benchmark", tmp_path, "--model", "ivim-net-mod", "--test-voxels", 1000, "--experiment"]
+    run(*common, "consistency", "--repeats", 2)
+    assert all(0 < row["cv_dt"] < 0.15 for row in read_table(tmp_path / "consistency.tsv"))
+    run(*common, "repeatability", "--snr", 20, "--fitter", "nlls", "--fitter", "bayes")
+    nlls, *others = read_table(tmp_path / "repeatability.tsv")
+    assert all(row[name] < nlls[name] for row in others for name in ("wcv_fp", "wcv_dt", "rmse_fp"))
+    assert len(others) == 2

@@ -12,6 +12,11 @@ import pytest
 from datasets import contents, run, write_shells
 from oracle import PROSTATE
 
+BRIEF_TRAINING = """
+from verdictmri.fitting.options import FitOptions, Recipe
+FitOptions.recipe = Recipe(steps=300)
+"""
+
 
 @contextmanager
 def cluster(folder, workers):
@@ -26,7 +31,7 @@ def cluster(folder, workers):
         start("scheduler", "--port", 0, "--dashboard-address", "127.0.0.1:0", "--scheduler-file", file)
         for number in range(workers):
             options = ["--scheduler-file", file, "--nthreads", 1, "--no-nanny", "--local-directory", folder]
-            start("worker", *options, VERDICTMRI_CACHE=str(folder / f"cache{number}"))
+            start("worker", *options, "--preload", BRIEF_TRAINING, VERDICTMRI_CACHE=str(folder / f"cache{number}"))
         wait_until(lambda: file.exists() and file.read_text().endswith("}"))
         yield json.loads(file.read_text())["address"], processes[1:]
     finally:
@@ -55,13 +60,11 @@ def test_workers_give_the_local_maps_though_one_is_killed(study, prostate, monke
             workers[0].kill()
 
         (killer := threading.Thread(target=kill_midway)).start()
-        # A protocol's smallest network, so that training is brief.
-        options = ["--model", "mlp:width=4,layers=1"]
-        messages = run("fit-dl", "bids", "out", *options, "--scheduler", address, status=65)
+        messages = run("fit-dl", "bids", "out", "--scheduler", address, status=65)
         killer.join()
     assert "1 failed" in messages
     assert len(list(study.folder.glob("cache*/*.safetensors"))) == 1
-    run("fit-dl", "bids", "local", *options, "--weights", *study.out.glob("networks/*"), status=65)
+    run("fit-dl", "bids", "local", "--weights", *study.out.glob("networks/*"), status=65)
     local, spread = (
         {p: c for p, c in contents(study.folder / f).items() if p.suffix == ".gz"} for f in ("local", "out")
     )

@@ -117,3 +117,8 @@ def test_the_demo_finds_the_tumour(tmp_path):
     true, fitted = map(float, re.search(r"^tumour +(\S+) +(\S+)", shown, re.MULTILINE).groups())
     assert fitted == pytest.approx(true, abs=0.1)
     assert Path(re.search("Open (.*) in", shown)[1]).is_file()
+
+
+def test_inspect_does_not_import_torch(study, shells):
+    command = [sys.executable, "-X", "importtime", "-m", "verdictmri", "inspect", study.bids]
+    assert "torch" not in subprocess.run(command, capture_output=True, text=True, check=True).stderr

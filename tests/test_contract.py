@@ -47,7 +47,7 @@ def brief_weights(tmp_path_factory):
     ("model", "fitter"),
     [(model, name) for model in COMPARTMENTS for name, (_, able) in FITTERS.items() if model in able],
 )
-def test_maps_are_right_and_consistent(model, fitter, brief_weights, monkeypatch):
+def test_maps_are_right_and_consistent(model, fitter, brief_weights, brief_ivim_training, monkeypatch):
     monkeypatch.setattr("verdictmri.networks.plans._FINE_TUNING_STEPS", 50)
     table, truth = tissue_for(model, (7, 6) if fitter == "nllsscipy" else (30, 20))
     signals, options = measure(table, truth, snr=100), FITTERS[fitter][0] | {"signal_model": model, "sigma": 10}

@@ -18,7 +18,7 @@ def fitted(tmp_path_factory, reference):
     (folder := study.bids / "sub-01/dwi").mkdir(parents=True)
     for path in (reference / "scanner/ge/Ref").iterdir():
         shutil.copyfile(path, folder / f"sub-01_dwi{path.suffix}")
-    study.adc("--no-report")
+    study.adc()
     return study.out
 
 

@@ -60,7 +60,7 @@ def test_too_few_low_b_values_are_refused(study):
         ("fit-dl --model ivim-net-mod", "ivimnetmod"),
     ],
 )
-def test_maps_do_not_depend_on_who_else_was_in_the_command(study, command, desc):
+def test_maps_do_not_depend_on_who_else_was_in_the_command(study, command, desc, brief_ivim_training):
     def add(label, scale):
         truth = tissue_for("ivim", (6, 6, 3), seed=int(label))[1]
         write_series(study.bids, f"sub-{label}", measure(NECK, truth | {"dt": truth["dt"] * scale}, 40), NECK)

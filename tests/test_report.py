@@ -22,7 +22,7 @@ def test_a_lesion_on_the_left_shows_beside_the_l_whatever_the_storage_order(stud
     turn = nib.orientations.ornt_transform(*map(nib.orientations.axcodes2ornt, ("RAS", codes)))
     image = nib.Nifti1Image(signals, np.diag([2.0, 2, 4, 1])).as_reoriented(turn)
     write_shells(study.bids, image.get_fdata(), PROSTATE, affine=image.affine)
-    study.fit(command="fit-nlls")
+    study.fit(command="fit-nlls", report=True)
     page = open_page(study.out / "sub-01_model-verdictprostate_desc-nlls.html")
     canvas = page.locator("#map-fic canvas")
     page.fill("#opacity", "1")
@@ -49,7 +49,7 @@ def test_each_kind_of_report_shows_its_maps_and_facts(study, open_page, model, t
     signals = measure(table, tissue_for("ivim" if model == "adc" else model, (8, 7, 4))[1], 60)
     signals[3, 3, 2, 1] = np.nan
     write_series(study.bids, "sub-01", signals, table)
-    study.fit("--signal-model", model, command="fit-dl" if "brain" in model else "fit-nlls")
+    study.fit("--signal-model", model, command="fit-dl" if "brain" in model else "fit-nlls", report=True)
     page = open_page(*study.out.glob("*.html"))
     assert all(page.locator(f"#map-{name} canvas").is_visible() for name in panels.split())
     assert_mentions(page.inner_text("body"), "research use only", "EchoTime in sub-01_dwi.json", "b0 SNR", "Methods")
@@ -65,7 +65,7 @@ def test_the_anatomy_is_shown_and_names_stay_text(study, shells, open_page):
     anatomy = np.zeros((28, 24, 10))
     anatomy[:] = np.arange(28)[:, None, None] + 1
     write_image(study.bids / "sub-01/anat/sub-01_acq-<img src=x>_T2w.nii.gz", anatomy, AFFINE / [2, 2, 2, 1])
-    study.fit()
+    study.fit(report=True)
     page = open_page(*study.out.glob("*.html"))
     assert "over sub-01_acq-<img src=x>_T2w.nii.gz" in page.inner_text("body")
     page.fill("#opacity", "0")

@@ -103,15 +103,15 @@ def test_a_killed_run_is_completed_by_the_next(study, shells, clean, options):
 
 def test_a_full_disk_loses_nothing(study, shells, monkeypatch):
     run("fit-nlls", study.bids, study.out)
-    before, save = contents(study.out), nib.save
+    before, save = contents(study.out), nib.Nifti1Image.to_stream
 
-    def save_until_full(image, path):
-        if "radius" in path.name:
-            path.write_bytes(b"half")
+    def save_until_full(image, stream):
+        if "radius" in stream.fileobj.name:
+            stream.write(b"half")
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        save(image, path)
+        save(image, stream)
 
-    monkeypatch.setattr(nib, "save", save_until_full)
+    monkeypatch.setattr(nib.Nifti1Image, "to_stream", save_until_full)
     assert "No space left" in run("fit-nlls", study.bids, study.out, "--sigma", 9, "--overwrite", status=74)
     assert contents(study.out) == before
 
@@ -138,7 +138,7 @@ def test_read_only_input_no_home_and_awkward_paths(tmp_path, prostate, monkeypat
     monkeypatch.delenv("VERDICTMRI_CACHE")
     monkeypatch.setattr("socket.socket", None)
     monkeypatch.setattr("verdictmri.fitting.options.FitOptions.recipe", Recipe(steps=50))
-    assert np.isfinite(study.fit()["fic"]).all()
+    assert np.isfinite(study.fit(report=True)["fic"]).all()
     assert len(list(study.out.rglob("*.safetensors"))) == 1
     assert contents(study.bids) == before
 

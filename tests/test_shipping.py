@@ -4,6 +4,7 @@ import json
 import runpy
 import shlex
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -64,3 +65,16 @@ def test_phantoms_and_maps_are_valid_bids(study):
         assert [issue for issue in issues if issue["severity"] == "error"] == []
     layout = BIDSLayout(study.bids, derivatives=study.out)
     assert len(layout.get(scope="verdictmri", subject="02", desc="resnet", suffix="dwimap", extension=".nii.gz")) == 11
+
+
+def test_the_gpu_check_needs_only_torch_numpy_and_scipy():
+    code = """
+import sys
+sys.modules.update(dict.fromkeys("safetensors threadpoolctl platformdirs loky rich click nibabel isal".split()))
+from benchmarks import gpu
+gpu.Recipe = lambda recipe=gpu.Recipe: recipe(steps=20)
+gpu.BatchedLeastSquares.chunk_size = gpu.AmicoFitter.chunk_size = lambda _: 1
+gpu.COMPARED = 50
+assert list(gpu.check("prostate20", gpu.choose_device())) == [True] * 4
+"""
+    subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)

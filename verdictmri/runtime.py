@@ -4,7 +4,9 @@ import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, TypeVar
 
 from verdictmri.errors import InputError
@@ -45,14 +47,15 @@ def choose_device(name: str = "auto") -> "torch.device":
 def single_threaded() -> Iterator[None]:
     """Keep each array operation on one thread, so that results do not depend on the number of cores."""
     import torch
-    from threadpoolctl import threadpool_limits
 
     # Freeing one large block makes glibc keep smaller ones for reuse; otherwise page faults cost a third of a fit.
     torch.empty(30 << 20, dtype=torch.uint8)
     before = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        with threadpool_limits(1, user_api="blas"):
+        with ExitStack() as stack:
+            if find_spec("threadpoolctl"):  # the numerical core also runs on a GPU machine with only torch and scipy
+                stack.enter_context(import_module("threadpoolctl").threadpool_limits(1, user_api="blas"))
             yield
     finally:
         torch.set_num_threads(before)

@@ -60,7 +60,7 @@ class Fitter(ABC):
             return len(failed)
 
         threads = nprocs if self.like.device.type == "cpu" else 1
-        with single_threaded(), progress("Fitting", voxels) as advance:
+        with single_threaded(), progress(f"Fitting {self.model.name}", voxels) as advance:
             for count in in_threads(fit_chunk, chunks(voxels, self.chunk_size()), threads):
                 advance(count)
         return maps

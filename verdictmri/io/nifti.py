@@ -10,8 +10,8 @@ from typing import Any
 
 import nibabel as nib
 import numpy as np
+from isal import igzip, igzip_lib
 from nibabel.filebasedimages import ImageFileError
-from nibabel.openers import ImageOpener
 from nibabel.spatialimages import HeaderDataError
 
 from verdictmri.errors import InputError
@@ -19,6 +19,7 @@ from verdictmri.io.text import require_content
 
 MAX_VALUES = 2**32  # voxels × volumes of a scan: 16 GiB as float32
 _BEST_GZIP_RATIO = 1032
+_DAMAGED_GZIP: Any = igzip_lib.IsalError  # its type stub is wrong
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,9 +71,10 @@ class ImageFile:
         volumes = np.arange(self.volumes) if chosen is None else chosen
         if out is None:
             out = np.empty((*self.grid.shape, len(volumes)), np.float32, order="F")
-        with _reading(self.path), ImageOpener(str(self.path)) as stream, np.errstate(over="ignore", invalid="ignore"):
+        opener: Any = igzip.open if self.path.suffix == ".gz" else open  # twice as fast as the standard library's
+        with _reading(self.path), opener(self.path, "rb") as stream, np.errstate(over="ignore", invalid="ignore"):
             kind: Any = type(nib.load(self.path))
-            proxy = kind.from_stream(stream.fobj).dataobj.reshape((*self.grid.shape, self.volumes))
+            proxy = kind.from_stream(stream).dataobj.reshape((*self.grid.shape, self.volumes))
             for place, volume in enumerate(volumes):
                 out[..., place] = proxy[..., int(volume)]
             # gzip verifies its checksum only at the end.
@@ -96,13 +98,14 @@ def write_image(path: Path, data: np.ndarray, grid: Grid) -> None:
     image.set_sform(grid.affine, grid.space_code)
     image.set_qform(grid.affine, grid.space_code)
     image.header.set_xyzt_units("mm", "sec")
-    nib.save(image, path)
+    with path.open("wb") as file, igzip.IGzipFile("", "wb", 1, file, mtime=0) as stream:
+        image.to_stream(stream)
 
 
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, EOFError, ValueError, zlib.error, ImageFileError, HeaderDataError) as error:
+    except (OSError, EOFError, ValueError, zlib.error, _DAMAGED_GZIP, ImageFileError, HeaderDataError) as error:
         cause = " ".join(str(error).split())
         raise InputError(f"{path}: is truncated or not a NIfTI image ({cause}). Copy or convert it again.") from error

@@ -12,6 +12,7 @@ from verdictmri.errors import InputError, listing
 from verdictmri.io.discovery import entities_of
 from verdictmri.io.nifti import Grid, ImageFile
 from verdictmri.io.text import read_json
+from verdictmri.physics.models import QUANTITIES
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +61,8 @@ def find_results(out: Path, participants: tuple[str, ...], sessions: tuple[str, 
             found[tuple(entities.items())][param] = path
     results = []
     for key, maps in found.items():
-        scan = dict(key)
+        scan, order = dict(key), [*QUANTITIES, *maps]
+        maps = {param: maps[param] for param in sorted(maps, key=order.index)}
         results.append(Result(scan, scan.pop("model"), scan.pop("desc"), maps))
     missing = [f"sub-{label}" for label in participants if all(result.scan["sub"] != label for result in results)]
     if missing or not results:

@@ -6,7 +6,6 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import safetensors.torch
 from torch import Tensor
 
 import verdictmri
@@ -43,6 +42,8 @@ class Checkpoint:
         return cls(folder / f".{digest[:16]}.checkpoint", curve_path)
 
     def save(self, state: State) -> None:
+        import safetensors.torch  # late, so that training without a checkpoint does not need it
+
         groups = {"weights": state.weights, "best": state.best} | {str(n): m for n, m in state.moments.items()}
         tensors = {f"{group}/{name}": tensor for group, named in groups.items() for name, tensor in named.items()}
         # A recurrent layer's weights share memory on a GPU, which safetensors refuses.
@@ -51,6 +52,8 @@ class Checkpoint:
         self._log(state.curve)
 
     def load(self) -> State | None:
+        import safetensors.torch
+
         if not self.path.exists():
             return None
         groups: dict[str, dict[str, Tensor]] = {"best": {}}

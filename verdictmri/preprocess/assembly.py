@@ -54,10 +54,12 @@ def assemble(scan: Scan, sigma: tuple[float, ...], correct_motion: bool, threads
     for number in numbers:
         if not on_grid[number]:
             place(number, np.eye(4), nearest=True)
-    levels = Signals.of(data, protocol, sigma).sigma
+    levels = (unmoved := Signals.of(data, protocol, sigma)).sigma
     alignments = _align_all(scan.series, natives, levels, threads) if correct_motion else []
     matrices = [alignment.matrix for alignment in alignments] or [np.eye(4)] * len(numbers)
     moved = [n for n in numbers if not (on_grid[n] and np.array_equal(matrices[n], np.eye(4)))]
+    if not moved:
+        return Assembled(grid, unmoved, alignments)
     list(in_threads(lambda number: place(number, matrices[number]), moved, threads))
     # The anatomy turned under fixed gradients; once it is turned back, the gradients have turned the other way.
     turned = [series.protocol.rotated(matrix[:3, :3].T) for series, matrix in zip(scan.series, matrices, strict=True)]

@@ -79,12 +79,12 @@ def align(reference: Picture, series: Picture) -> Alignment:
 
     before = agreement(np.eye(4))
     matrix = rigid_transform(fixed, moving)
-    found = Alignment("corrected", matrix, agreement(matrix))
     tissue = np.argwhere(fixed.values > fixed.values.mean())[::7]
     in_voxels = np.linalg.inv(fixed.grid.affine) @ matrix @ fixed.grid.affine - np.eye(4)
     movement = np.linalg.norm(tissue @ in_voxels[:3, :3].T + in_voxels[:3, 3], axis=1).max()
-    if movement < _LEAST_MOVEMENT_VOXELS or not found.agreement > before + _LEAST_GAIN:
-        found = Alignment.unmoved("still", before)
+    found = Alignment.unmoved("still", before)
+    if movement >= _LEAST_MOVEMENT_VOXELS and (after := agreement(matrix)) > before + _LEAST_GAIN:
+        found = Alignment("corrected", matrix, after)
     shift, turn = found.size(fixed.grid)
     if not (found.agreement >= _LEAST_AGREEMENT and shift <= MAX_SHIFT_MM and turn <= MAX_TURN_DEGREES):
         raise InputError(
@@ -182,8 +182,11 @@ def _agreement(first: np.ndarray, second: np.ndarray, first_noise: float, second
     shared = np.isfinite(second).all(axis=0)
     if shared.mean() < 0.1:
         return 0.0
-    first, second = first[:, shared], second[:, shared]
-    powers = np.array([np.square(edges).sum(axis=0).mean(dtype=float) for edges in (first, second)])
+
+    def mean_product(a: np.ndarray, b: np.ndarray) -> float:
+        return np.abs(np.einsum("kv,kv->v", a, b))[shared].mean(dtype=float)
+
+    powers = np.array([mean_product(first, first), mean_product(second, second)])
     # Noise is not held against an image, up to the point where it is most of the image.
     powers = np.maximum(powers - [first_noise, second_noise], 0.6 * powers)
-    return float(np.abs((first * second).sum(axis=0)).mean(dtype=float) / np.sqrt(powers.prod() + 1e-300))
+    return float(mean_product(first, second) / np.sqrt(powers.prod() + 1e-300))

@@ -1,6 +1,7 @@
 """Fitting one scan, from its files to its maps and report."""
 
 import json
+from contextlib import nullcontext
 from functools import partial
 from hashlib import file_digest, sha256
 from pathlib import Path
@@ -50,7 +51,10 @@ def fit_scan(scan: Scan, inputs: Inputs, out: Path, options: FitOptions, overwri
     kept = out / (NETWORKS if options.method == "dl" else PRIORS)
     study = partial(study_samples, inputs, model, scan.protocol, options.sigma, threads)
     # Jobs that start together may not share a cache, but they do share the output: the first learns for all.
-    with staging(out / SCRATCH, f"learning_{options.method}_{model.name}"):
+    may_learn = options.method in ("dl", "bayes") and (
+        options.self_supervised or not (options.weights or options.priors)
+    )
+    with staging(out / SCRATCH, f"learning_{options.method}_{model.name}") if may_learn else nullcontext():
         if learned := choose_learned(options, model, scan.protocol, study, kept):
             write_bytes(kept / learned.file_name, learned.content, out / SCRATCH)
     fitter = make_fitter(options, model, signals.protocol, learned)
