@@ -27,7 +27,7 @@ NECK = [(b, 15, 30, 60, 2, 2 * (b == 15)) for b in (15, 30, 50, 80, 120, 200, 40
 HEAD = {"small": (20, 20, 16), "usual": (112, 112, 60), "large": (240, 240, 131)}
 BODY = {"small": (24, 24, 11), "usual": (176, 176, 14), "large": (380, 380, 30)}
 CASES = {
-    "verdict-brain": (BRAIN, HEAD, ["dl", "dl --spatial", "dl --no-report", "nlls"]),
+    "verdict-brain": (BRAIN, HEAD, ["dl --no-report", "dl", "dl --spatial", "nlls"]),
     "verdict-brain-fw": (BRAIN, HEAD, ["dl", "nlls"]),
     "verdict-prostate": (PELVIS, BODY, ["dl", "dl --spatial", "nlls", "amico", "bayes"]),
     "verdict-prostate-dee": (PELVIS, BODY, ["dl", "nlls", "amico", "bayes"]),

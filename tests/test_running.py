@@ -1,6 +1,7 @@
 """Reruns, interruptions, other jobs, and unfriendly machines."""
 
 import errno
+import gc
 import os
 import signal
 import subprocess
@@ -168,3 +169,14 @@ def test_a_foreign_dataset_is_not_written_into(study, shells):
     write_shells(study.out, np.ones((2, 2, 2, 20)), PROSTATE)
     assert_mentions(run("fit-nlls", study.bids, study.out, status=65), "not verdictmri's output")
     assert contents(study.bids) == before
+
+
+def test_no_index_outlives_its_participant(study, shells):
+    from bids import BIDSLayout
+
+    def alive():
+        run("inspect", study.bids)
+        gc.collect()
+        return sum(type(one) is BIDSLayout for one in gc.get_objects())
+
+    assert alive() >= alive()

@@ -78,6 +78,7 @@ class Selection:
                 )
             query = {k: Query.ANY if v == "*" else Query.NONE if v is None else v for k, v in self.filters.items()}
             chosen = layout.get(return_type="file", **query)
+        _forget(layout)
         series = [_with_companions(Path(image), list(map(Path, companions)), image not in chosen) for image in images]
         return [
             files
@@ -85,6 +86,14 @@ class Selection:
             if files.entities.get("part", "mag") == "mag"
             and (not self.sessions or files.entities.get("ses") in self.sessions)
         ]
+
+
+def _forget(layout: Any) -> None:
+    """pybids' cached properties would keep the last 128 layouts alive, a megabyte each."""
+    for kind in (type(layout), type(layout.connection_manager)):
+        for member in vars(kind).values():
+            if clear := getattr(getattr(member, "fget", None), "cache_clear", None):
+                clear()
 
 
 def read_filters(path: Path) -> dict[str, Any]:
