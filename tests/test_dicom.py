@@ -1,7 +1,9 @@
 """Export, checked by converting back with dcm2niix and by dciodvfy."""
 
+import gzip
 import shutil
 import subprocess
+from pathlib import Path
 
 import nibabel as nib
 import numpy as np
@@ -25,6 +27,13 @@ def fitted(tmp_path_factory, reference):
 @pytest.fixture
 def source(tmp_path, reference):
     return shutil.copytree(reference / "scanner/ge/In", tmp_path / "source", copy_function=shutil.copyfile)
+
+
+def converted(folder):
+    subprocess.run(
+        [program("dcm2niix"), "-f", folder.name, "-o", folder.parent, folder], check=True, capture_output=True
+    )
+    return nib.as_closest_canonical(nib.load(folder.with_suffix(".nii")))
 
 
 def edit(paths, **fields):
@@ -51,10 +60,7 @@ def test_a_map_comes_back_from_dicom_unchanged(fitted, source, tmp_path):
     assert len({image.SOPInstanceUID for image in [*images, parametric, original]}) == 4
 
     paths[-1].unlink()
-    subprocess.run([program("dcm2niix"), "-f", "back", "-o", tmp_path, dest], check=True, capture_output=True)
-    ours, back = (
-        nib.as_closest_canonical(nib.load(p)) for p in (*fitted.rglob("*param-adc*gz"), tmp_path / "back.nii")
-    )
+    ours, back = nib.as_closest_canonical(nib.load(*fitted.rglob("*param-adc*gz"))), converted(dest)
     np.testing.assert_allclose(back.affine, ours.affine, atol=0.01)
     step, known = float(images[0].RescaleSlope), np.isfinite(ours.get_fdata())
     assert step <= 0.001
@@ -66,6 +72,23 @@ def test_a_map_comes_back_from_dicom_unchanged(fitted, source, tmp_path):
         (same,) = (image.pixel_array for image in images if np.allclose(image.ImagePositionPatient, place))
         np.testing.assert_allclose(np.where(same == -32768, np.nan, same * step), values, atol=step)
     assert "--overwrite" in run("export-dicom", fitted, dest, "--source", source, status=65)
+
+
+@pytest.mark.parametrize("name", ["siemens_dwi_1000", "philips_mprage"], ids=["mosaic", "multi-frame"])
+def test_sources_with_many_slices_in_a_file(study, name):
+    """The files come with nibabel."""
+    (source := study.folder / "source").mkdir()
+    packed = Path(nib.__file__).parent / f"nicom/tests/data/{name}.dcm.gz"
+    (source / "image.dcm").write_bytes(gzip.decompress(packed.read_bytes()))
+    image = converted(source)
+    values = np.indices(image.shape[:3]).T @ [0.001, 0.002, 0.005]
+    path = study.out / "sub-01/dwi/sub-01_model-adc_param-adc_desc-nlls_dwimap.nii.gz"
+    write_image(path, values.T, image.affine)
+    run("export-dicom", study.out, study.folder / "dicom", "--source", source, "--parametric-map")
+    next(study.folder.rglob("parametric.dcm")).unlink()
+    back = converted(study.folder / "dicom")
+    np.testing.assert_allclose(back.affine, image.affine, atol=0.02)
+    np.testing.assert_allclose(back.get_fdata(), values.T, atol=1e-4)
 
 
 def test_the_storage_order_of_the_maps_makes_no_difference(fitted, source, tmp_path):

@@ -85,6 +85,7 @@ def mr_images(series: MapSeries) -> list[Dataset]:
             "SequenceVariant": "NONE",
             **dict.fromkeys(("ScanOptions", "MRAcquisitionType", "RepetitionTime", "EchoTime", "EchoTrainLength")),
             **_body_part(source),
+            **_geometry(series.planes[0]),  # slices differ by rounding, which some readers refuse
             "SamplesPerPixel": 1,
             "PhotometricInterpretation": "MONOCHROME2",
             "Rows": stored.shape[1],
@@ -109,17 +110,18 @@ def mr_images(series: MapSeries) -> list[Dataset]:
         image.file_meta.TransferSyntaxUID = ExplicitVRLittleEndian
         reference.ReferencedSOPClassUID = plane.source.SOPClassUID
         reference.ReferencedSOPInstanceUID = plane.source.SOPInstanceUID
-        _set(image, _geometry(plane) | {"SOPInstanceUID": series.uid(number), "InstanceNumber": number})
+        _set(image, {"ImagePositionPatient": _decimals(plane.affine[:3, 3])})
+        _set(image, {"SOPInstanceUID": series.uid(number), "InstanceNumber": number})
         image.SourceImageSequence = [reference]
         image.add_new("PixelData", "OW", pixels.tobytes())
     return images
 
 
-def parametric_map(series: MapSeries) -> Dataset:
-    """In floating point, so that values and NaN are exact."""
+def parametric_map(series: MapSeries, images: list[Dataset]) -> Dataset:
+    """The same as its MR `images`, but in floating point, so that values and NaN are exact."""
     import highdicom
 
-    geometry, meaning = [_geometry(plane) for plane in series.planes], quantity(series.param).description[:64]
+    meaning = quantity(series.param).description[:64]
     mapping = highdicom.pm.RealWorldValueMapping(
         lut_label=series.param,
         lut_explanation=meaning,
@@ -129,14 +131,8 @@ def parametric_map(series: MapSeries) -> Dataset:
         intercept=0.0,
         quantity_definition=highdicom.sr.CodedConcept(series.param, "99VERDICTMRI", meaning),
     )
-    first = geometry[0]
-    sources = [deepcopy(source) for source in {id(plane.source): plane.source for plane in series.planes}.values()]
-    for source in sources:
-        _set(source, {keyword: source.get(keyword) for keyword in _REQUIRED})
-        if "ImageOrientationPatient" in source:  # slices differ by rounding, which highdicom refuses
-            source.ImageOrientationPatient = first["ImageOrientationPatient"]
     result = highdicom.pm.ParametricMap(
-        source_images=sources,
+        source_images=images,
         pixel_array=series.values,
         series_instance_uid=series.uid("parametric"),
         series_number=series.number + 1000,
@@ -149,12 +145,9 @@ def parametric_map(series: MapSeries) -> Dataset:
         contains_recognizable_visual_features=False,
         real_world_value_mappings=[mapping],
         voi_lut_transformations=[highdicom.VOILUTTransformation(*series.window)],
-        pixel_measures=highdicom.PixelMeasuresSequence(first["PixelSpacing"], first["SliceThickness"]),
-        plane_orientation=highdicom.PlaneOrientationSequence("PATIENT", first["ImageOrientationPatient"]),
-        plane_positions=[highdicom.PlanePositionSequence("PATIENT", one["ImagePositionPatient"]) for one in geometry],
         series_description=series.description,
     )
-    _set(result, _body_part(sources[0]))
+    _set(result, _body_part(images[0]))
     return result
 
 
@@ -173,7 +166,6 @@ def _geometry(plane: Plane) -> dict[str, Any]:
     sizes = np.linalg.norm(plane.affine[:3, :3], axis=0)
     down, along = (plane.affine[:3, :2] / sizes[:2]).T
     return {
-        "ImagePositionPatient": _decimals(plane.affine[:3, 3]),
         "ImageOrientationPatient": _decimals([*along, *down]),
         "PixelSpacing": _decimals(sizes[:2]),
         "SliceThickness": _decimals([plane.source.get("SliceThickness") or sizes[2]])[0],

@@ -74,9 +74,11 @@ def export_dicom(
         raise InputError(f"{dest}: has {listing(existing, 3)} already. Give --overwrite, or another folder.")
     for folder, one in planned.items():
         with staging(dest / SCRATCH, "export") as scratch, warnings.catch_warnings(action="ignore"):
-            files = {f"{number:04}.dcm": image for number, image in enumerate(mr_images(one), start=1)}
+            images = mr_images(one)
+            files = {f"{number:04}.dcm": image for number, image in enumerate(images, start=1)}
+            files |= {"parametric.dcm": parametric_map(one, images)} if parametric else {}
             (scratch / "new").mkdir()
-            for name, image in (files | ({"parametric.dcm": parametric_map(one)} if parametric else {})).items():
+            for name, image in files.items():
                 image.save_as(scratch / "new" / name, enforce_file_format=True)
             if folder.exists():
                 folder.replace(scratch / "old")
