@@ -1,5 +1,6 @@
 """Motion correction: SimpleITK beside dipy on the same b0s, and the error left in the maps."""
 
+import logging
 import tempfile
 from pathlib import Path
 
@@ -64,6 +65,7 @@ def fic_errors(protocol, **settings):
 
 if __name__ == "__main__":
     describe_machine()
+    logging.getLogger("dipy").setLevel(logging.WARNING)
     header("Protocol", "SNR", "SimpleITK, s", "Error, mm", "dipy, s", "Error, mm")
     for name, protocol, grid, snr in CASES:
         compare_libraries(name, protocol, Simulation(snr=snr, **grid))
