@@ -4,6 +4,7 @@ import math
 from copy import deepcopy
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cached_property
 from hashlib import sha256
 from typing import Any
 
@@ -51,11 +52,14 @@ class MapSeries:
         """Centre and width. The standard's linear window spans one less than its width, around its centre less ½."""
         return sum(self.display) / 2 + 0.5, self.display[1] - self.display[0] + 1
 
+    @cached_property
+    def _checksum(self) -> str:
+        return sha256(self.values.tobytes()).hexdigest()
+
     def uid(self, *parts: object) -> str:
         """The same for the same map of the same source, so that an archive that is sent it twice keeps it once."""
-        content = sha256(self.values.tobytes()).hexdigest()
         return generate_uid(
-            entropy_srcs=[self.planes[0].source.SeriesInstanceUID, self.description, content, str(parts)]
+            entropy_srcs=[self.planes[0].source.SeriesInstanceUID, self.description, self._checksum, str(parts)]
         )
 
 

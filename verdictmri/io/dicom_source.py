@@ -80,9 +80,9 @@ def _planes(image: pydicom.Dataset) -> list[Plane]:
     if "ImagePositionPatient" not in image and "PerFrameFunctionalGroupsSequence" not in image:
         return []
     wrapper: Any = wrapper_from_data(image)
-    rows, columns, count = (*wrapper.image_shape, 1)[:3]
+    affine, (rows, columns, count) = wrapper.affine, (*wrapper.image_shape, 1)[:3]
     steps = (np.c_[np.eye(4)[:, :3], [0, 0, index, 1]] for index in range(count))
-    return [Plane(image, wrapper.affine @ step, (int(rows), int(columns))) for step in steps]
+    return [Plane(image, affine @ step, (int(rows), int(columns))) for step in steps]
 
 
 def matching_slices(series: list[list[Plane]], grid: Grid, folder: Path) -> list[Plane]:
