@@ -81,16 +81,16 @@ def errors(name, scene, anatomy):
         row("", method + ", spatial" * spatial, *cells, ", ".join(honesty), axis)
 
 
-def contrast_kept(scene, diameter, t2):
-    """Of lesions with 0.3 more f_ic, against the same voxels without them."""
+def contrast_kept(scene, diameter, contrast, t2):
+    """Of lesions with so much more f_ic, against the same voxels without them."""
     lesions = scene.lesions(diameter)
-    scans = scene.changed(0.3 * lesions, t2=np.where(lesions, t2, 1)), scene.anatomy
+    scans = scene.changed(contrast * lesions, t2=np.where(lesions, t2, 1)), scene.anatomy
     with_them, without = (scene.fit(scene.scan(anatomy)[0], spatial=True)["fic"][lesions].mean() for anatomy in scans)
-    return (with_them - without) / 0.3
+    return (with_them - without) / contrast
 
 
 def false_lesions(scene, spatial):
-    """The share of voxels whose f_ic is too high by half of a lesion's contrast."""
+    """The share of voxels whose f_ic is too high by 0.15."""
     signals, truth = scene.scan(scene.anatomy)
     return np.mean(scene.fit(signals, spatial=spatial)["fic"] - truth["fic"] > 0.15)
 
@@ -101,10 +101,10 @@ if __name__ == "__main__":
     for name, scene in scenes.items():
         errors(name, scene, scene.anatomy)
         errors(f"{name}, textured", scene, scene.textured())
-    header("Phantom", "Lesion's T2", *(f"{mm} mm" for mm in LESION_MM))
+    header("Phantom", "More f_ic, and the lesion's T2", *(f"{mm} mm" for mm in LESION_MM))
     for name, scene in scenes.items():
-        for label, t2 in (("25% shorter", 0.75), ("the same", 1)):
-            row(name, label, *(f"{contrast_kept(scene, mm, t2):.0%}" for mm in LESION_MM))
+        for label, *lesion in (("0.3, 25% shorter", 0.3, 0.75), ("0.3, the same", 0.3, 1), ("0.1, the same", 0.1, 1)):
+            row(name, label, *(f"{contrast_kept(scene, mm, *lesion):.0%}" for mm in LESION_MM))
     header("Phantom", "f_ic too high by 0.15, voxelwise", "Spatial")
     for name, scene in scenes.items():
         row(name, *(f"{false_lesions(scene, spatial):.3%}" for spatial in (False, True)))

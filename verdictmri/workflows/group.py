@@ -72,6 +72,6 @@ def _control_first(groups: set[str], control: str | None) -> list[str]:
     wanted = (control or "").casefold()
     if control and wanted not in map(str.casefold, groups):
         raise InputError(
-            f"There is no group '{control}' to be the control. Those of --by are: {listing(sorted(groups))}."
+            f"There is no group '{control}' to be the control. Those of --by are: {listing(sorted(groups)) or 'none'}."
         )
     return sorted(groups, key=lambda g: (g.casefold() != wanted, re.sub(r"\d+", lambda n: n[0].zfill(9), g.casefold())))
