@@ -32,10 +32,11 @@ def read_regions(root: Path, scan: dict[str, str], grid: Grid) -> dict[str, np.n
         best = [(path, index) for shared, path, index in found if shared == max(entry[0] for entry in found)]
         if len(paths := {path.name: path for path, _ in best}) > 1:
             raise InputError(f"{root}: the region '{name}' is in each of {listing(paths)}. Keep or rename one.")
+        indices = [index for _, index in best if index is not None]
         if (path := best[0][0]) != last:
             labels, last = read_labels(path, grid).ravel("F"), path
-        indices = [index for _, index in best if index is not None]
-        regions[name] = np.flatnonzero(np.isin(labels.round(), indices) if indices else labels > 0).astype(np.uint32)
+            labels = labels.round() if indices else labels
+        regions[name] = np.flatnonzero(np.isin(labels, indices) if indices else labels > 0).astype(np.uint32)
     return regions
 
 

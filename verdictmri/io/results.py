@@ -29,6 +29,11 @@ class Result:
         return "_".join(f"{key}-{value}" for key, value in self.scan.items())
 
     @property
+    def visit(self) -> str:
+        """The start of the name: the participant and any session."""
+        return "_".join(f"{key}-{self.scan[key]}" for key in ("sub", "ses") if key in self.scan)
+
+    @property
     def _first(self) -> Path:
         return next(iter(self.maps.values()))
 

@@ -18,6 +18,7 @@ STRONGEST_GRADIENT = 1500.0  # mT/m, above the inserts of small-animal scanners
 MAX_VOLUMES = 10_000
 TIMINGS = ("small_delta_ms", "big_delta_ms", "te_ms")
 TIMING_SYMBOLS = ("δ", "Δ", "TE")
+SHELL_TIMING_KEYS = ("SmallDeltaMs", "BigDeltaMs", "EchoTimeMs")  # in the sidecars of maps
 TIMING_TOLERANCES_MS = (0.06, 0.06, 0.6)  # what rounding in a sidecar or table can do
 _UNIT_LENGTH_TOLERANCE = 0.05
 _SAME_DIRECTION_DEGREES = 8.0
@@ -59,8 +60,7 @@ class Shell:
 
     def describe(self) -> dict[str, Any]:
         """For sidecars."""
-        keys = ("SmallDeltaMs", "BigDeltaMs", "EchoTimeMs")
-        timings = {key: None if np.isnan(value) else value for key, value in zip(keys, self.timings, strict=True)}
+        timings = {key: None if np.isnan(t) else t for key, t in zip(SHELL_TIMING_KEYS, self.timings, strict=True)}
         return {"B": round(self.b), **timings, "Volumes": len(self.volumes), "Directions": self.distinct_directions}
 
     def __str__(self) -> str:

@@ -1,6 +1,5 @@
 """A study's results, sorted into sets that may be pooled, and their values in each region."""
 
-import json
 from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,7 +10,7 @@ import numpy as np
 from verdictmri.errors import InputError
 from verdictmri.io.regions import read_regions
 from verdictmri.io.results import Result
-from verdictmri.physics.protocol import TIMING_TOLERANCES_MS, b_jitter
+from verdictmri.physics.protocol import SHELL_TIMING_KEYS, TIMING_TOLERANCES_MS, b_jitter
 from verdictmri.runtime import log
 
 WHOLE_MASK = "all"
@@ -57,14 +56,14 @@ def _making(result: Result) -> dict[str, Any]:
     return {
         "network": result.sidecar.get("NetworkSHA256"),
         "priors": result.sidecar.get("PriorsSHA256"),
-        "constants or bounds": json.dumps(model, sort_keys=True),
+        "constants or bounds": model,
         "options": options,
         "reconstruction": result.scan.get("rec"),
     }
 
 
 def _same_shells(ours: list[dict[str, Any]], theirs: list[dict[str, Any]]) -> bool:
-    tolerances = dict(zip(("SmallDeltaMs", "BigDeltaMs", "EchoTimeMs"), TIMING_TOLERANCES_MS, strict=True))
+    tolerances = dict(zip(SHELL_TIMING_KEYS, TIMING_TOLERANCES_MS, strict=True))
     return len(ours) == len(theirs) and all(
         abs((a[key] or 0) - (b[key] or 0)) <= tolerance
         for a, b in zip(ours, theirs, strict=True)

@@ -48,7 +48,7 @@ def export_dicom(
     for folder in (dest.resolve(), *dest.resolve().parents):
         if folder == out.resolve() or _is_derivative(folder):
             raise InputError(f"{dest}: lies in {folder}. DICOM files name the patient: give a folder outside it.")
-    if len(visits := dict.fromkeys("_".join(r.name.split("_")[: 1 + ("ses" in r.scan)]) for r in results)) > 1:
+    if len(visits := dict.fromkeys(result.visit for result in results)) > 1:
         raise InputError(
             f"{out}: has maps of {listing(visits)}, but the source is of one visit. Choose it with --participant-label "
             "and --session-label."
@@ -64,10 +64,10 @@ def export_dicom(
         planes = matching_slices(series, result.grid, source)
         if not all(planes[0].source.get(key) for key in ("StudyInstanceUID", "FrameOfReferenceUID")):
             raise InputError(f"{source}: has lost its study or frame of reference UID. Give the original files.")
+        fitter = f"{result.model} {result.desc}" + result.name.removeprefix(result.visit).replace("_", " ")
         for param in (param for param in params or _USUAL if param in result.maps):
             values = result.read(param)
             slices = np.stack([plane.cut(values, result.grid) for plane in planes])
-            fitter = " ".join([result.model, result.desc, *result.name.split("_")[1 + ("ses" in result.scan) :]])
             name = result.maps[param].name.removesuffix("_dwimap.nii.gz")
             planned[dest / name] = MapSeries(param, fitter, _FIRST_SERIES_NUMBER + len(planned), planes, slices)
     if not overwrite and (existing := [folder.name for folder in planned if folder.exists()]):

@@ -27,6 +27,10 @@ def fit_dataset(
     job, summary = Job(inputs, out, options, overwrite, report), Summary()
     if scheduler:
         from verdictmri.workflows.cluster import on_cluster
-    for part in on_cluster(scheduler, job.absolute(), inputs.sessions()) if scheduler else map(job, inputs.sessions()):
+
+        parts = on_cluster(scheduler, job.absolute(), inputs.sessions())
+    else:
+        parts = map(job, inputs.sessions())
+    for part in parts:
         summary.add(part)
     return summary

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from verdictmri.physics.echoes import find_echoes
+from verdictmri.physics.echoes import adc_groups, find_echoes
 from verdictmri.physics.models import SignalModel
 from verdictmri.preprocess.signals import Signals
 
@@ -45,7 +45,6 @@ def measured_and_fitted(
     """The shells' b-values, and their mean S/S0 as measured and as fitted, in each third of the main map's values."""
     import torch
 
-    from verdictmri.physics.echoes import adc_groups
     from verdictmri.physics.equation import SignalEquation
     from verdictmri.physics.noise import with_noise_floor
     from verdictmri.physics.normalisation import Normaliser
