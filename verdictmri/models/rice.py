@@ -28,3 +28,8 @@ def lift_of_magnitude(magnitude2: _Numbers, floor2: _Numbers) -> _Numbers:
     """g, from the squares of the mean magnitude and of the floor."""
     u = (pi / 2 * floor2 / (magnitude2 + 1e-30)).clip(max=1)
     return u * (u * (u * (0.6803 * u - 1.80411) + 1.45155) + 0.2421) + 1
+
+
+def variance_share(magnitude: _Numbers, floor: _Numbers) -> _Numbers:
+    """A magnitude's variance over the square of the scatter: 0.43 at the floor, and 1 far above it."""
+    return 2 - lift_of_magnitude(magnitude**2, floor**2)

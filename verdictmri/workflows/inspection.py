@@ -43,6 +43,8 @@ def _describe(scan: Scan, inputs: Inputs, physics: ModelChoice, threads: int) ->
             prepared = prepare_scan(scan, inputs, threads)
             shells = shell_table(prepared.assembled.signals, prepared.mask)
             notices += prepared.notices
+            if not (physics.model and physics.model.is_log_linear):
+                prepared.assembled.signals.noise.require_floor()
 
     lines = []
     for series in scan.series:

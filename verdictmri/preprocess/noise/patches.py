@@ -34,6 +34,7 @@ class Patches:
     level: np.ndarray  # (patches, groups): the mean value
     power: np.ndarray  # (patches, groups): the variance of the noise, and of any signal that leaks in
     freedom: np.ndarray  # (patches, groups): the degrees of freedom of each power
+    contrast: np.ndarray  # (patches, groups): the variance of the signal within the patch, over its squared level
     cancels_signal: np.ndarray  # (groups,): whether the power comes from differences within each voxel
     is_denoised: bool
     oversampling: np.ndarray  # (axes,): stored voxels per acquired voxel
@@ -91,6 +92,8 @@ def read_patches(table: VoxelTable, protocol: Protocol, usable: np.ndarray, is_b
     corners = np.transpose(np.unravel_index(rows[chosen, 0], table.grid, order=table.order)).astype(float)
     corners[:, plane] += (SIDE - 1) / 2
     level = np.stack([means[group.volumes].mean(axis=0) for group in groups], axis=1)
+    spread = np.stack([values[group.volumes].mean(axis=0).var(axis=(0, 1)) for group in groups], axis=1)
+    counts = np.array([len(group.volumes) for group in groups])
     return Patches(
         groups,
         corners,
@@ -98,6 +101,7 @@ def read_patches(table: VoxelTable, protocol: Protocol, usable: np.ndarray, is_b
         level,
         power.T,
         freedom.T / oversampling.prod(),
+        (spread - power.T / counts) / (level**2 + 1e-30),
         cancels_signal,
         _is_denoised(values, groups, level, is_tissue[chosen]),
         oversampling,

@@ -36,11 +36,21 @@ class ScanNoise:
     gain: np.ndarray | None = None  # per row; None if the noise is even
     oversampling: np.ndarray | None = None  # per axis, the stored voxels per acquired voxel
     is_floor_assumed: bool = False  # nothing showed it or stated it
+    is_floor_in_doubt: bool = False  # and the images seem averaged
 
     @property
     def highest(self) -> np.ndarray:
         """Per volume, the level that a signal must stand out of."""
         return self.scatter if self.floor is None else np.maximum(self.scatter, self.floor)
+
+    def require_floor(self) -> None:
+        """Any fit but a line through the logarithms would take a floor that it does not know of for small cells."""
+        if self.is_floor_in_doubt:
+            raise InputError(
+                "The images seem to be averaged magnitudes, but hold no air or empty tissue that shows their noise "
+                "floor. Give the uncropped images, NumberOfAverages in the sidecars, a protocol with `averages`, or "
+                "the noise floor. If they are not averaged, give sigma."
+            )
 
     def select(self, volumes: np.ndarray) -> "ScanNoise":
         return replace(self, scatter=self.scatter[volumes], floor=None if self.floor is None else self.floor[volumes])
@@ -104,6 +114,7 @@ def measure_noise(
 
     usable = baselines.brightness > 0
     patches, found = surveyed(usable)
+    is_in_doubt = bool(found and found.is_floor_in_doubt)
     is_floor_known = is_certain or given.floor is not None or bool(found and found.is_floor_known)
     if patches and found and found.floor is None and not patches.is_denoised and not inside[usable].all():
         patches, found = surveyed(usable & inside)
@@ -119,7 +130,8 @@ def measure_noise(
             scatter = estimate_scatter(table, protocol, sample, inside, gain, ratio)
         noise = ScanNoise(scatter, None if ratio is None else scatter * ratio, gain, oversampling)
     noise = _overridden(noise, protocol, table, sample, given, ratio if is_certain else None)
-    return replace(noise, is_floor_assumed=not is_floor_known)
+    is_stated = is_floor_known or bool(given.sigma) or given.image is not None
+    return replace(noise, is_floor_assumed=not is_floor_known, is_floor_in_doubt=is_in_doubt and not is_stated)
 
 
 def _floor_over_scatter(protocol: Protocol, averages: np.ndarray | None) -> np.ndarray | None:

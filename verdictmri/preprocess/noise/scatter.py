@@ -14,7 +14,7 @@ from scipy.special import chdtr, chdtri
 from verdictmri.acquisition.echoes import echo_labels
 from verdictmri.acquisition.protocol import Protocol
 from verdictmri.errors import InputError
-from verdictmri.models.rice import lift_of_magnitude
+from verdictmri.models.rice import variance_share
 from verdictmri.voxel_table import VoxelTable
 
 _KEPT_SHARE = 0.75  # the rest, the voxels that scatter most, may be edges, vessels or artefacts
@@ -156,7 +156,7 @@ def _estimate(residuals: np.ndarray, level: np.ndarray) -> _Estimate:
         sigma = np.sqrt(np.partition(power / rician_variance_ratio, kept - 1)[:kept].mean() / expected)
         if sigma == 0:
             break
-        rician_variance_ratio = 2 - lift_of_magnitude(level**2, np.square(sigma))
+        rician_variance_ratio = variance_share(level, np.asarray(sigma))
     return _Estimate(sigma, voxels * k, 2 / np.sqrt(voxels * k) + 0.3 * (1 - rician_variance_ratio.mean()))
 
 

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from verdictmri.models.rice import MEAN_OF_NOISE, lift_of_magnitude
+from verdictmri.models.rice import MEAN_OF_NOISE, variance_share
+from verdictmri.preprocess.noise.floor_by_variance import Scatter
 from verdictmri.preprocess.noise.patches import SIDE, Patches
 from verdictmri.preprocess.noise.scatter import least_weighted
 from verdictmri.preprocess.noise.smooth_field import SmoothField
@@ -18,6 +19,10 @@ _FEWEST_DARK = 6
 _EMPTYING_B = 1800  # s/mm²: free water keeps under 1% of its signal
 _SAME_LEVEL = 1.22  # a floor within this factor of the scatter is that of one excitation
 _MOST_AVERAGING = 12  # floor over scatter; beyond it, dim tissue in a very clean scan is the likelier cause
+_PLAINLY_AVERAGED, _MUCH_AVERAGED = 1.6, 3.5  # floor over scatter
+_SOME_EVIDENCE, _PRECISE_EVIDENCE = 5.0, 30.0  # in log-likelihood; the second gives the floor to about 3%
+_SHELLS_FOR_VARIANCE = 3  # the brighter ones show whether signal leaks into the scatter
+_MIXED = 0.15  # the SD of the signal within a patch, over its level
 _UNEVEN = 1.2  # between the 5th and the 95th percentile of the gain in tissue
 
 
@@ -28,11 +33,13 @@ class Survey(NamedTuple):
     floor: np.ndarray | None  # None for plain Rician noise
     gain: np.ndarray | None  # on the grid, with a median of 1 in tissue; None if the noise is even
     is_floor_known: bool = True  # seen in the images or stated, rather than assumed
+    is_floor_in_doubt: bool = False  # the noise seems averaged, but does not show by how much
 
 
 def survey(patches: Patches, shape: tuple[int, ...], stated_ratio: np.ndarray | None, is_certain: bool) -> Survey:
     """`stated_ratio` is each group's floor over its scatter by its number of averages, which may be only a hint."""
     fit, ones = _Fit(patches), np.ones(len(patches.groups))
+    is_in_doubt = False
     if is_certain:
         fit.run(stated_ratio)
     elif patches.has_negatives and _is_real_valued(patches, fit.top):
@@ -47,6 +54,8 @@ def survey(patches: Patches, shape: tuple[int, ...], stated_ratio: np.ndarray | 
             # Complex averaging leaves no floor above the scatter, which shows in values below that floor.
             elif stated_ratio is not None and darkest.floor[fit.top] > 0.85 * (stated_ratio * fit.scatter)[fit.top]:
                 fit.run(stated_ratio)
+            elif stated_ratio is None:
+                fit, is_in_doubt = _floor_by_variance(patches, fit)
 
     gain = None
     low, middle, high = np.quantile(fit.gain[patches.is_tissue], [0.05, 0.5, 0.95])
@@ -60,8 +69,23 @@ def survey(patches: Patches, shape: tuple[int, ...], stated_ratio: np.ndarray | 
         # What is left within a shell understates the noise in its mean, which is at most that of one excitation.
         return Survey(np.maximum(floor, scatter), None, gain)
     if floor.any() and not fit.differs_from_plain():
-        return Survey(scatter, None, gain, fit.ratio is not ones)
+        return Survey(scatter, None, gain, fit.ratio is not ones, is_in_doubt)
     return Survey(np.minimum(scatter, floor) if floor.any() else scatter, floor, gain)
+
+
+def _floor_by_variance(patches: Patches, plain: "_Fit") -> tuple["_Fit", bool]:
+    """The fit with such a floor if it is the likeliest, else the plain one; and whether the images leave that open."""
+    if plain.is_shell.sum() < _SHELLS_FOR_VARIANCE:
+        return plain, False
+    fit = _Fit(patches, has_dark=False)
+    fit.gain, fit.scatter = plain.gain, plain.scatter
+    fit.run(None)
+    shells, low, high = fit.shells(), plain.scatter[fit.is_shell], fit.floor[fit.is_shell]
+    over_plain, over_leak = (cost - shells.with_floor(high) for cost in (shells.with_floor(low), shells.with_leak(low)))
+    ratio = fit.floor[fit.top] / fit.scatter[fit.top]
+    if ratio > _PLAINLY_AVERAGED and over_plain > _PRECISE_EVIDENCE and over_leak > 0:
+        return fit, False
+    return plain, bool(ratio > _MUCH_AVERAGED and over_plain > _SOME_EVIDENCE and over_leak > -_SOME_EVIDENCE)
 
 
 def _is_real_valued(patches: Patches, top: int) -> bool:
@@ -69,18 +93,15 @@ def _is_real_valued(patches: Patches, top: int) -> bool:
     return bool(np.quantile(patches.level[:, top] / np.sqrt(patches.power[:, top]), 0.05) < 1)
 
 
-def _variance_share(level: np.ndarray, floor: np.ndarray) -> np.ndarray:
-    """A magnitude's variance over the square of the scatter: 0.43 at the floor, and 1 far above it."""
-    return 2 - lift_of_magnitude(level**2, floor**2)
-
-
 class _Fit:
     """Each patch's power is scatter² × gain² × the share of the variance that a magnitude of its level keeps."""
 
-    def __init__(self, patches: Patches) -> None:
-        self._patches, self.field = patches, SmoothField(patches.places)
+    def __init__(self, patches: Patches, has_dark: bool = True) -> None:
+        """Without `has_dark`, the darkest patches only bound the floor, and the variances give it."""
+        self._patches, self.field, self._has_dark = patches, SmoothField(patches.places), has_dark
         self._b = np.array([group.b for group in patches.groups])
         self._series = np.array([group.series for group in patches.groups])
+        self.is_shell = self._b > 0
         self._by_b = np.argsort(-self._b, kind="stable")
         self.top = self._by_b[0]
         # Signal leaks least into differences within a voxel, and else into the dimmest shells.
@@ -99,16 +120,26 @@ class _Fit:
         for turn in range(_ROUNDS // 2 if is_even else _ROUNDS):
             level = self._patches.level / self.gain[:, None]
             self.floor = self._darkest_floor(level) if ratio is None else self._stated_floor(ratio)
+            if not self._has_dark:
+                self.floor = self.floor * self.shells().likeliest_floor(self.floor[self.is_shell])
             # Until the gain is roughly known, a high power is not yet a sign of leaking signal.
             excess, precision = self._update_scatter(level, leeway=1 if is_even else max(1, 3 - turn))
             if not is_even:
-                self._update_gain(level, excess, precision, from_dark=ratio is None and turn > 0)
+                self._update_gain(level, excess, precision, from_dark=self._has_dark and ratio is None and turn > 0)
+
+    def shells(self) -> Scatter:
+        """A patch that holds an edge, or tissues of several levels, has no weight."""
+        patches, gain = self._patches, self.gain[:, None]
+        power, spread = patches.power / gain**2, np.sqrt(2 / patches.freedom.clip(min=0.5))
+        freedom = patches.freedom * (power < (1 + 5 * spread) * self.scatter**2)
+        freedom = freedom * (patches.contrast[:, self._by_b[:3]].mean(axis=1, keepdims=True) < _MIXED**2)
+        return Scatter(*(part[:, self.is_shell] for part in (patches.level / gain, power, freedom)))
 
     def _update_scatter(self, level: np.ndarray, leeway: int) -> tuple[np.ndarray, np.ndarray]:
         """Returns each power's relative excess over its expectation, and the precision of that: (patches, groups)."""
         freedom = self._patches.freedom
         spread = np.sqrt(2 / freedom.clip(min=0.5) + 0.01)
-        power = self._patches.power / _variance_share(level, self.floor) / self.gain[:, None] ** 2
+        power = self._patches.power / variance_share(level, self.floor) / self.gain[:, None] ** 2
         for _ in range(2):
             # Signal that leaks in only raises a power, so the highest are left out.
             precision = (freedom > 0) * (power < leeway * (1 + 4.5 * spread) * self.scatter**2) / spread**2
@@ -121,7 +152,7 @@ class _Fit:
     def _update_gain(self, level: np.ndarray, excess: np.ndarray, precision: np.ndarray, from_dark: bool) -> None:
         """One Gauss–Newton step in ln gain²."""
         # More gain also brings a level nearer to the floor, where it varies less. So the power may say little.
-        change = _variance_share(level, 1.05 * self.floor) / _variance_share(level, self.floor)
+        change = variance_share(level, 1.05 * self.floor) / variance_share(level, self.floor)
         slope = (1 + np.log(change) / np.log(1.05**2)).clip(min=0)
         precision = precision * self._is_trusted * (not self._patches.is_denoised)
         pull, precision = (excess * slope * precision).sum(axis=1), (slope**2 * precision).sum(axis=1) + 1e-9
