@@ -149,3 +149,18 @@ def rician_mean(signal, sigma):
     """σ√(π/2) L½(−S²/2σ²), by Bessel functions."""
     quarter = np.square(signal / sigma) / 4
     return sigma * np.sqrt(np.pi / 2) * ((1 + 2 * quarter) * i0e(quarter) + 2 * quarter * i1e(quarter))
+
+
+def prostate_misfit(signals, maps, sigma):
+    """Each voxel's χ², with the noise of the b0 that its three directions share."""
+    signals = signals.reshape(-1, 20)
+    tissue = {name: maps[name].astype(float).ravel() for name in ("fic", "fee", "fvasc", "radius")}
+    b0, weighted = np.repeat(signals[:, ::4], 4, axis=1), PROSTATE[:, 0] > 0
+    clean = (b0 * attenuation(PROSTATE, tissue))[:, weighted]
+    expected, shares_a_b0, found = rician_mean(clean, sigma), np.kron(np.eye(5), np.ones((3, 3))), []
+    for voxel, measured in enumerate(signals[:, weighted]):
+        from_b0 = sigma * measured / b0[voxel, weighted]
+        variances = clean[voxel] ** 2 + 2 * sigma**2 - expected[voxel] ** 2
+        covariance = np.diag(variances) + shares_a_b0 * np.outer(from_b0, from_b0)
+        found.append((gap := expected[voxel] - measured) @ np.linalg.solve(covariance, gap))
+    return np.array(found)

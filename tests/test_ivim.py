@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 from datasets import assert_mentions, contents, read_maps, read_sidecar, read_table, run, write_series
-from oracle import NECK, attenuation, measure, protocol_of, tissue_for
+from oracle import NECK, attenuation, measure, prostate_misfit, protocol_of, tissue_for
 
 import verdictmri
 
@@ -84,14 +84,18 @@ def test_maps_do_not_depend_on_who_else_was_in_the_command(study, command, desc,
     assert len(list(study.out.glob("*/outdated/*"))) == 1
 
 
-def test_self_supervision_fits_the_studys_signals_better_and_stays_out_of_the_cache(study, shells, clean, shared_cache):
-    maps = study.fit("--self-supervised")
-    assert maps["chi2"].mean() < 0.95 * clean["chi2"].mean()
+def test_self_supervision_fits_the_studys_signals_better_and_stays_out_of_the_cache(
+    study, shells, prostate, shared_cache
+):
+    maps = study.fit("--self-supervised", "--voxelwise")
+    supervised = verdictmri.fit(prostate, protocol_of(PROSTATE))
+    tuned, plain = (prostate_misfit(prostate, own, 12.5).mean() for own in (maps, supervised))
+    assert tuned < 0.95 * plain
     assert "ficsd" not in maps
     (weights,) = study.out.glob("networks/*.safetensors")
     assert not (shared_cache / weights.name).exists()
-    run("fit-dl", study.bids, study.folder / "again", "--weights", weights)
-    np.testing.assert_array_equal(read_maps(study.folder / "again", "*desc-resnetss_*")["fic"], maps["fic"])
+    run("fit-dl", study.bids, study.folder / "again", "--weights", weights, "--voxelwise")
+    np.testing.assert_array_equal(read_maps(study.folder / "again", "*desc-resnetssvoxelwise_*")["fic"], maps["fic"])
 
 
 @pytest.mark.parametrize("network", ["ivim-net", "ivim-net-mod"])

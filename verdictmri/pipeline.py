@@ -59,16 +59,23 @@ class Pipeline:
     def fitter(self, protocol: Protocol) -> Fitter:
         return make_fitter(self.options, self.model, protocol, self.learned)
 
-    def run(self, signals: Signals, mask: np.ndarray, voxel_size: ArrayLike = 1) -> Fitted:
-        """`mask` has the shape of the grid, and `voxel_size` is in mm."""
+    def run(self, signals: Signals, mask: np.ndarray, voxel_size: ArrayLike | None = None) -> Fitted:
+        """`mask` has the shape of the grid. `voxel_size` is in mm; without it, the axes need not be space."""
         rows, threads = signals.fittable(mask), self.options.nprocs or allotted_cores()
         protocol = self._with_b0s_as_acquired(signals, rows)
         self._require_known_noise(signals)
         fitter, names = self.fitter(protocol), [name for name in self.options.maps(self.model) if name != "sigma"]
-        pool = partial(Pooled, signals, rows, np.asarray(voxel_size), self.model.is_log_linear, threads)
+        pool = partial(
+            Pooled,
+            signals,
+            rows,
+            np.asarray(1 if voxel_size is None else voxel_size),
+            self.model.is_log_linear,
+            threads,
+        )
         if self.options.spatial:
             fitted = _with_texture(fitter, signals, rows, pool(), names, threads)
-        elif self.options.is_levelled(self.model) and len(signals.table.grid) in (2, 3):
+        elif self.options.is_levelled(self.model) and voxel_size is not None:
             assert isinstance(fitter, CompartmentFitter)
             plain = fitter.fit(_as_measured(signals, rows), len(rows), [*names, *self.model.scalars], threads)
             with reproducible():
@@ -86,6 +93,8 @@ class Pipeline:
         return Fitted({name: signals.table.unflatten(values) for name, values in fitted.items()}, protocol)
 
     def _require_known_noise(self, signals: Signals) -> None:
+        if not self.model.is_log_linear:
+            signals.noise.require_floor()
         network = self.learned.network if isinstance(self.learned, Weights) else None
         if (
             network
@@ -125,10 +134,10 @@ def _with_texture(
     fitter: Fitter, signals: Signals, rows: np.ndarray, pooled: Pooled, names: list[str], threads: int
 ) -> Maps:
     """The maps of the pooled signal, with SDs that also cover how the fractions differ between the pooled voxels."""
-    model = fitter.model
+    model, own = fitter.model, _as_measured(signals, rows)
     if not isinstance(fitter, CompartmentFitter) or model.deviations[0] not in names:
-        return fitter.fit(pooled, len(rows), names, threads)
-    maps = fitter.fit(pooled, len(rows), [*names, *model.scalars], threads)
+        return fitter.fit(pooled, len(rows), names, threads, own)
+    maps = fitter.fit(pooled, len(rows), [*names, *model.scalars], threads, own)
     some = _some(np.flatnonzero(np.isfinite(maps["chi2"])), len(signals.protocol))
     values = {
         name: torch.from_numpy(maps[name][some]).to(fitter.like)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from verdictmri.acquisition.protocol import Protocol
-from verdictmri.fitting.base import CompartmentFitter
+from verdictmri.fitting.base import MODEST_CHANGE, CompartmentFitter
 from verdictmri.fitting.small_systems import columns, solve_positive
 from verdictmri.models.equation import SignalEquation, Values
 from verdictmri.models.normalisation import Voxels
@@ -51,6 +51,14 @@ class AmicoFitter(CompartmentFitter):
 
     def chunk_size(self) -> int:
         return super().chunk_size() * (1 if self.like.is_cuda else 2)
+
+    def modest_changes(self, values: Values, predicted: Tensor) -> list[Tensor]:
+        """Also of the other parameters, since the mean of a compartment's atoms only stands for their mixture."""
+        changes = super().modest_changes(values, predicted)
+        for parameter in (parameter for parameter in self.model.parameters if parameter.is_free):
+            lower = (values[parameter.name] - MODEST_CHANGE * (parameter.high - parameter.low)).clamp_min(parameter.low)
+            changes.append((self.equation(values | {parameter.name: lower}) - predicted) / MODEST_CHANGE)
+        return changes
 
     def estimate(self, voxels: Voxels) -> Values:
         data = torch.addmm(self._b0_part, self._project, voxels.as_plain().signal.T.double())

@@ -21,7 +21,7 @@ from verdictmri.runtime import chunks, in_threads, progress
 # Gives some voxels' raw signals, and their noise.
 Source = Callable[[slice], tuple[Tensor, NoiseLevels]]
 
-_MODEST_CHANGE = 0.05
+MODEST_CHANGE = 0.1  # of a parameter's range
 
 
 class Fitter(ABC):
@@ -37,18 +37,30 @@ class Fitter(ABC):
         `raw` may be overwritten. The maps of the misfit may be left out, unless `judge` is set.
         """
 
+    def misfit_to(self, values: Values, raw: Tensor, levels: NoiseLevels) -> Values:
+        """The maps of the misfit, for other signals than those that were fitted. By default they stay as they are."""
+        return {}
+
     def chunk_size(self) -> int:
         """How many voxels are fitted at a time. This bounds memory."""
         return max(1, elements_at_a_time(self.like.device, 2**19, 2**25) // max(len(self.protocol), 64))
 
-    def fit(self, source: Source, voxels: int, names: Sequence[str], nprocs: int) -> dict[str, np.ndarray]:
-        """These maps over all voxels of the source, NaN where a fit gave no finite result."""
+    def fit(
+        self, source: Source, voxels: int, names: Sequence[str], nprocs: int, judged: Source | None = None
+    ) -> dict[str, np.ndarray]:
+        """These maps over all voxels of the source, NaN where a fit gave no finite result.
+
+        If the source is pooled, the misfit is that to the voxels' own signals, `judged`.
+        """
         maps = {name: np.empty((voxels, 3) if name == "axis" else voxels, np.float32) for name in names}
 
         @torch.inference_mode()
         def fit_chunk(chunk: slice) -> int:
             raw, levels = source(chunk)
             values, usable = self(raw.to(self.like), levels.to(self.like), "chi2" in names)
+            if judged:
+                raw, levels = judged(chunk)
+                values |= self.misfit_to(values, raw.to(self.like), levels.to(self.like))
             failed = ~usable.cpu().numpy()
             for name, target in maps.items():
                 target[chunk] = values[name].cpu().numpy()
@@ -64,6 +76,8 @@ class Fitter(ABC):
 
 class CompartmentFitter(Fitter):
     """Normalises, leaves the parameters to `estimate`, and adds the maps that follow from them."""
+
+    minimises_misfit = False
 
     def __init__(self, model: SignalModel, protocol: Protocol, like: Tensor) -> None:
         super().__init__(model, protocol, like)
@@ -89,27 +103,49 @@ class CompartmentFitter(Fitter):
         return {name: torch.cat([values[name] for values in found]).cpu() for name in found[0]}
 
     def __call__(self, raw: Tensor, levels: NoiseLevels, judge: bool) -> tuple[Values, Tensor]:
+        raw, voxels, usable = self._normalised(raw, levels)
+        values = self.estimate(voxels)
+        if not judge:
+            return values, usable
+        misfit, is_sound = self._misfit_maps(values, voxels, were_fitted=True)
+        if self.model.fits_s0:
+            values["s0"] = values["s0"] * self.normaliser.first_b0(raw)
+        return derived_maps(self.model, values, self.smallest_radius) | misfit, usable & is_sound
+
+    def misfit_to(self, values: Values, raw: Tensor, levels: NoiseLevels) -> Values:
+        tissue = {name: value for name, value in values.items() if name != "s0"}
+        return self._misfit_maps(tissue, self._normalised(raw, levels)[1], were_fitted=False)[0]
+
+    def _normalised(self, raw: Tensor, levels: NoiseLevels) -> tuple[Tensor, Voxels, Tensor]:
+        """With the raw signals as they were used, and which voxels are usable."""
         raw = raw.T.contiguous().T  # array operations are faster along the voxels than along a few volumes
         usable = raw.sum(1).isfinite() & self.normaliser.has_b0s(raw)
         raw[(~usable).nonzero()[:, 0]] = 1
         voxels = self.normaliser(raw, levels)
-        if self._b0_equation:
-            voxels = self._with_true_s0(voxels, self._b0_equation)
-        values = self.estimate(voxels)
-        if not judge:
-            return values, usable
+        return raw, self._with_true_s0(voxels, self._b0_equation) if self._b0_equation else voxels, usable
+
+    def _misfit_maps(self, values: Values, voxels: Voxels, were_fitted: bool) -> tuple[Values, Tensor]:
+        """The misfit of the model rather than of the fitter, and which voxels it leaves usable.
+
+        A network's or a posterior's mean of several solutions fits worse than any of them, by no fault of the model.
+        So what `modest_changes` would remove does not count. Voxels that were not fitted have only those as unknowns.
+        """
         predicted = self.equation.scaled(values, voxels.signal)
-        chi2 = Misfit(voxels, predicted, self.normaliser.b0_sharing).chi2()
-        usable &= chi2.isfinite() & ~has_dropouts(voxels.signal, predicted, voxels.noise)
-        misfit = goodness_of_fit(chi2, predicted.shape[1], self.model.unknowns)
-        excess = misfit["chi2"] - highest_explained_misfit(voxels.noise, self.model.unknowns)
-        if len(rows := (excess > 0).nonzero()[:, 0]):
-            excess[rows] -= self._chi2_removable_by_fractions(
-                {name: v[rows] for name, v in values.items()}, voxels.map(itemgetter(rows)), predicted[rows]
-            )
+        misfit = Misfit(voxels, predicted, self.normaliser.b0_sharing)
+        changes = [] if were_fitted and self.minimises_misfit else self.modest_changes(values, predicted)
+        chi2 = misfit.chi2_after(changes, MODEST_CHANGE) if changes else misfit.chi2()
+        unknowns = self.model.unknowns if were_fitted else len(changes) + self.model.fits_s0
+        maps = goodness_of_fit(chi2, predicted.shape[1], unknowns)
+        maps["unexplained"] = maps["chi2"] > highest_explained_misfit(voxels.noise, unknowns)
+        return maps, chi2.isfinite() & ~has_dropouts(voxels.signal, predicted, voxels.noise)
+
+    def modest_changes(self, values: Values, predicted: Tensor) -> list[Tensor]:
+        """Of the signal, towards each compartment but one: the fractions sum to 1, so that one follows."""
+        others = sorted(self.model.compartments, key=lambda one: not one.shape.is_oriented)[1:]
+        alone = [self.equation.if_alone(compartment, values) for compartment in others]
         if self.model.fits_s0:
-            values["s0"] = values["s0"] * self.normaliser.first_b0(raw)
-        return derived_maps(self.model, values, self.smallest_radius) | misfit | {"unexplained": excess > 0}, usable
+            alone = [signal * values["s0"][:, None] for signal in alone]
+        return [signal - predicted for signal in alone]
 
     def _with_true_s0(self, voxels: Voxels, b0_equation: SignalEquation) -> Voxels:
         """Signals that were divided by a weighted b0, times the attenuation of that b0 which their own fit predicts."""
@@ -125,13 +161,3 @@ class CompartmentFitter(Fitter):
             rate = ((twice - once).sum(1) / (once - attenuation).sum(1)).nan_to_num(0).clamp(0, 0.8)[:, None]
             attenuation = (twice + (twice - once) * rate / (1 - rate)).clamp(0.3, 1)
         return voxels.map(attenuation.mul)
-
-    def _chi2_removable_by_fractions(self, values: Values, voxels: Voxels, predicted: Tensor) -> Tensor:
-        """The reduced misfit that a modest change of the fractions would remove.
-
-        A network's or a posterior's mean of several solutions fits worse than any of them, by no fault of the model.
-        """
-        scale = values["s0"][:, None] if self.model.fits_s0 else 1
-        changes = [scale * self.equation.if_alone(one, values) - predicted for one in self.model.compartments]
-        gain = Misfit(voxels, predicted, self.normaliser.b0_sharing).removable_by(changes, _MODEST_CHANGE)
-        return gain / max(predicted.shape[1] - self.model.unknowns, 1)

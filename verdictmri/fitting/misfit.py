@@ -1,6 +1,7 @@
 """How well a fit explains its voxels."""
 
 import math
+from itertools import combinations_with_replacement
 
 import torch
 from scipy.special import chdtri
@@ -40,19 +41,24 @@ class Misfit:
 
     def products(self, changes: list[Tensor]) -> Tensor:
         """xᵀC⁻¹y for some changes of the signal, (voxels, volumes), and last the residual: (n + 1, n + 1, voxels)."""
-        rows = torch.stack([*(change.T for change in changes), self._gap]) * self._weight
-        products = torch.einsum("ivn,jvn->ijn", rows.double(), rows.double())
+        rows = [change.T * self._weight for change in changes] + [self._gap * self._weight]
+        products = self._gap.new_empty(len(rows), len(rows), self._gap.shape[1])
         if self._b0s:
-            shared = (self._b0s.members @ (rows * self._along_b0)).double()
-            share = self._b0_variance.double() / (1 + self._b0_variance.double() * self._b0_power)
-            products -= (shared[:, None] * (shared * share)).sum(2)
+            share = (self._b0_variance / (1 + self._b0_variance * self._b0_power)).sqrt_()
+            shared = [(self._b0s.members @ (row * self._along_b0)).mul_(share) for row in rows]
+        for i, j in combinations_with_replacement(range(len(rows)), 2):
+            products[i, j] = torch.linalg.vecdot(rows[i], rows[j], dim=0)
+            if self._b0s:
+                products[i, j] -= torch.linalg.vecdot(shared[i], shared[j], dim=0)
+            products[j, i] = products[i, j]
         return products
 
-    def removable_by(self, changes: list[Tensor], size: float) -> Tensor:
-        """The χ² that amounts of about this size of those changes would remove."""
-        products = self.products(changes)
-        products.diagonal()[:, :-1] += size**-2
-        return (products[:-1, -1] * solve_positive(products[:-1, :-1], products[:-1, -1])).sum(0).to(self._gap)
+    def chi2_after(self, changes: list[Tensor], size: float) -> Tensor:
+        """What is left once amounts of about this size of those changes are allowed."""
+        products = self.products(changes).double()
+        products.diagonal()[:, :-1].mul_(1.00001).add_(size**-2)
+        removed = (products[:-1, -1] * solve_positive(products[:-1, :-1], products[:-1, -1])).sum(0)
+        return (products[-1, -1] - removed).clamp_min_(0).to(self._gap)
 
 
 def goodness_of_fit(chi2: Tensor, volumes: int, unknowns: int) -> dict[str, Tensor]:

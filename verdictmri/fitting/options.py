@@ -12,7 +12,7 @@ from verdictmri.models.signal_model import SignalModel
 from verdictmri.networks.recipe import Recipe
 
 # Raised whenever the same inputs and options come to give other maps. Maps of two revisions are never pooled.
-REVISION = 3
+REVISION = 4
 METHODS = ("dl", "nlls", "amico", "bayes")
 SOLVERS = ("batched", "scipy")
 NOISE_MODELS = ("rician", "gaussian")

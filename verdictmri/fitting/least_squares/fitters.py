@@ -33,6 +33,7 @@ class LeastSquares(CompartmentFitter):
     def __init__(self, model: SignalModel, protocol: Protocol, noise_model: NoiseModel) -> None:
         super().__init__(model, protocol, torch.zeros((), dtype=torch.float32))
         self.noise_model, self.coordinates = noise_model, Coordinates(model)
+        self.minimises_misfit = noise_model.name == "rician"
         self.measurements = Measurements(model, self.normaliser)
         self.linearisation = Linearisation(model, self.measurements, self.coordinates)
         with reproducible():
@@ -109,17 +110,19 @@ class ScipyLeastSquares(LeastSquares):
     def chunk_size(self) -> int:
         return 32
 
-    def fit(self, source: Source, voxels: int, names: Sequence[str], nprocs: int) -> dict[str, np.ndarray]:
+    def fit(
+        self, source: Source, voxels: int, names: Sequence[str], nprocs: int, judged: Source | None = None
+    ) -> dict[str, np.ndarray]:
         # A Dask worker is a daemon, which may start no process.
         if nprocs == 1 or voxels <= self.chunk_size() or current_process().daemon:
-            return super().fit(source, voxels, names, 1)
+            return super().fit(source, voxels, names, 1, judged)
         # Unlike the standard library's pools, loky does not need a `__main__` guard in the user's script.
         from loky import ProcessPoolExecutor
 
         with ProcessPoolExecutor(nprocs, env={"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}) as pool:
             self._run = lambda *call: pool.submit(*call).result()
             try:
-                return super().fit(source, voxels, names, nprocs)
+                return super().fit(source, voxels, names, nprocs, judged)
             finally:
                 del self._run
 
