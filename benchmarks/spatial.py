@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from common import BRAIN, OTHER_BRAIN_PROTOCOL, PROSTATE, header, rmse, row
 from fitters import axis_error
+from scipy import ndimage
 
 import verdictmri
 from verdictmri.models.choice import ModelChoice
@@ -91,9 +92,12 @@ def contrast_kept(scene, diameter, contrast, t2, **options):
 
 
 def false_lesions(scene, **options):
-    """The share of voxels whose f_ic is too high by 0.15."""
+    """The share of voxels whose f_ic is too high by 0.15: against the truth, and against the map's own level."""
     signals, truth = scene.scan(scene.anatomy)
-    return np.mean(scene.fit(signals, **options)["fic"] - truth["fic"] > 0.15)
+    errors = scene.fit(signals, **options)["fic"] - truth["fic"]
+    labels = scene.anatomy.labels[scene.anatomy.labels > 0]
+    levels = ndimage.median(errors, labels, np.arange(labels.max() + 1))[labels]
+    return f"{np.mean(errors > 0.15):.1%}, {np.mean(errors - levels > 0.15):.1%}"
 
 
 if __name__ == "__main__":
@@ -114,4 +118,4 @@ if __name__ == "__main__":
             for number, way in enumerate(("default", "voxelwise")):
                 scene.random = np.random.default_rng(seed)
                 kept[number] += contrast_kept(scene, 5, 0.1, 1, **WAYS[way])
-        row(name, f"{kept[0] / kept[1]:.0%}", *(f"{false_lesions(scene, **way):.3%}" for way in WAYS.values()))
+        row(name, f"{kept[0] / kept[1]:.0%}", *(false_lesions(scene, **way) for way in WAYS.values()))

@@ -16,22 +16,26 @@ _FEW_VOXELS = 4  # the pooled estimate of so few is hardly better than a plain o
 
 
 def carried_moments(model: SignalModel, plain: Maps) -> np.ndarray:
-    """What is averaged along with the signal: each plain estimate and its square, (voxels, 2 × parameters)."""
+    """What is averaged along with the signal: each plain estimate, its square and its cube: (voxels, 3 × free)."""
     values = np.stack([plain[name] for name in model.free], axis=1)
-    return np.hstack([values, values**2])
+    return np.hstack([values, values**2, values**3])
 
 
 def with_level(model: SignalModel, plain: Maps, pooled: Maps, local_moments: np.ndarray, counts: np.ndarray) -> Maps:
     """The scalars and their SDs. `local_moments` are the means of `carried_moments` over `counts` voxels."""
-    means, squares = np.split(local_moments.T, 2)
+    means, squares, cubes = np.split(local_moments.T, 3)
+    variances = (squares - means**2).clip(min=1e-12)
+    # Estimates near a bound are skewed. Studies take a region's mean or its median, so neither is favoured.
+    skews = ((cubes - 3 * means * variances - means**3) / variances**1.5).clip(-2, 2)
+    medians = means - skews * np.sqrt(variances) / 6
     trust = counts**2 / (counts**2 + _FEW_VOXELS**2)
     values, maps = {name: torch.from_numpy(plain[name]) for name in model.scalars}, {}
-    for name, mean, square in zip(model.free, means, squares, strict=True):
-        level = np.where(np.isfinite(pooled[name]), trust * (pooled[name] - mean), 0)
+    for name, centre, variance in zip(model.free, (means + medians) / 2, variances, strict=True):
+        level = np.where(np.isfinite(pooled[name]), trust * (pooled[name] - centre), 0)
         values[name] = torch.from_numpy(plain[name] + level)
         if f"{name}sd" in plain:
             # The deviation that a voxel keeps is as uncertain as its like neighbours differ.
-            spread = np.sqrt(pooled[f"{name}sd"] ** 2 + (square - mean**2).clip(min=0))
+            spread = np.sqrt(pooled[f"{name}sd"] ** 2 + variance)
             maps[f"{name}sd"] = np.where(np.isfinite(spread), spread, plain[f"{name}sd"])
     fractions = torch.stack([values[name] for name in model.fractions]).clamp_min_(1e-9)
     if unmapped := [n for n, name in enumerate(model.fractions) if name not in model.bounds]:

@@ -23,6 +23,7 @@ _NEAR, _FAR, _REACH = 26, 120, 6  # neighbours for the guide and for the signal,
 _DIMENSIONS = 6
 # A weight falls to 1/e at this many times the squared distance that noise leaves, or at these relative differences.
 _NOISE_MULTIPLE, _SHAPE_TOLERANCE, _GAIN_TOLERANCE = 2.0, 0.02, 0.2
+_TAPER = 2.5  # the farthest neighbour weighs e^−2.5 of the nearest, so that thin regions keep their own value
 _CHUNK = 1024
 
 
@@ -44,6 +45,7 @@ class Pooled:
     ) -> None:
         table, protocol, noise = signals.table, signals.protocol, signals.noise
         self._signals, self._rows, self._in_logs = signals, rows, in_logs
+        self._taper = _TAPER if carried is None else 0  # what is carried mixes alike, which undoes the mixing
         # In an image that was interpolated, voxels are taken an acquired voxel apart, where their noise is independent.
         oversampling = np.ones(len(table.grid)) if noise.oversampling is None else noise.oversampling
         stride = np.floor(oversampling + 0.6).astype(int)
@@ -102,7 +104,7 @@ class Pooled:
         return signal, NoiseLevels((scatter.T * left.sqrt().T).T, scatter if floor is None else floor)
 
     def _pool(self, chunk: slice) -> tuple[Tensor, Tensor]:
-        near, weights = self._weights(chunk, _FAR)
+        near, weights = self._weights(chunk, _FAR, self._taper)
         left = (weights.square().sum(1, keepdim=True) * self._correlation).clamp_max_(1)  # of the noise variance
         self.counts[chunk] = left[:, 0].reciprocal().numpy()
         if self.carried_means.size:
@@ -120,7 +122,7 @@ class Pooled:
         gaps = ((shape[far] - shape[some, None]) * scale[..., None]).flatten(0, 1).double()
         return torch.linalg.eigh(gaps.T @ gaps)[1][:, -_DIMENSIONS:].float()
 
-    def _weights(self, chunk: slice, count: int) -> tuple[Tensor, Tensor]:
+    def _weights(self, chunk: slice, count: int, taper: float = 0) -> tuple[Tensor, Tensor]:
         """Each voxel's neighbours, itself first, and their weights, which sum to 1."""
         near = self._window.neighbours(chunk, count)
         gaps = embedding(near, self._guide).sub_(self._guide[chunk, None]).square_()
@@ -131,6 +133,9 @@ class Pooled:
         weights = (
             distance.square_().clamp_max_(30).neg_().exp_().mul_(self._whole.take(near) * self._whole[chunk, None])
         )
+        if taper:
+            distances = torch.from_numpy(self._window.distances[: near.shape[1]]).float()
+            weights *= torch.exp(-taper * (distances / distances[-1].clamp_min(1)) ** 2)
         weights[:, 0] = 1
         return near, weights.div_(weights.sum(1, keepdim=True))
 
@@ -147,13 +152,13 @@ class _Window:
         place[rows] = np.arange(len(rows))
         padded = np.asfortranarray(np.pad(place[numbers], np.c_[reach, reach], constant_values=len(rows)))
         found = np.flatnonzero((lookup := padded.ravel("F")) < len(rows))
-        self._distances, self._lookup = distances[order], torch.from_numpy(lookup)
+        self.distances, self._lookup = distances[order], torch.from_numpy(lookup)
         self._centres = torch.from_numpy(found[np.argsort(lookup[found])])
         self._steps = torch.from_numpy(offsets[order] @ np.cumprod([1, *padded.shape[:-1]]))
 
     def neighbours(self, chunk: slice, least: int) -> Tensor:
         """The voxel and at least so many others, nearest first. All ties are taken, for symmetry."""
-        count = np.searchsorted(self._distances, self._distances[: least + 1][-1], side="right")
+        count = np.searchsorted(self.distances, self.distances[: least + 1][-1], side="right")
         return self._lookup.take(self._centres[chunk, None] + self._steps[:count]).long()
 
 
