@@ -1,6 +1,6 @@
 """Maps on scans as clinics make them. The scans here come from the oracle, not from the product's simulator."""
 
-from functools import cache
+from functools import cache, partial
 
 import nibabel as nib
 import numpy as np
@@ -52,6 +52,9 @@ def scan(snr, averaged=False, uneven=False):
     return clean
 
 
+fit_image = partial(verdictmri.fit, voxel_size=(2, 2, 2))
+
+
 def assert_right(maps, fic=0.025, radius=0.8):
     for label in (1, 2):
         assert np.median(maps["fic"][label == LABELS]) == pytest.approx(TISSUES[label, 0], abs=fic)
@@ -76,7 +79,7 @@ def test_training_noise_has_the_moments_of_averaged_magnitudes():
 
 @pytest.mark.parametrize("snr", [20, 50])
 def test_a_regions_level_does_not_lean_on_the_prior(snr):
-    maps = verdictmri.fit(scan(snr), PROTOCOL, mask=LABELS > 0)
+    maps = fit_image(scan(snr), PROTOCOL, mask=LABELS > 0)
     assert_right(maps, radius=0.6)
     assert 0.8 < np.median(maps["chi2"][LABELS == 1]) < 1.3
     assert np.median(maps["sigma"][LABELS == 1]) == pytest.approx(1000 / snr, rel=0.05)
@@ -84,7 +87,7 @@ def test_a_regions_level_does_not_lean_on_the_prior(snr):
 
 
 def test_each_voxel_keeps_its_own_deviation():
-    levelled, plain = (verdictmri.fit(scan(20), PROTOCOL, mask=LABELS > 0, voxelwise=v)["fic"] for v in (False, True))
+    levelled, plain = (fit_image(scan(20), PROTOCOL, mask=LABELS > 0, voxelwise=v)["fic"] for v in (False, True))
     slope = np.polyfit(plain[LABELS == 2], levelled[LABELS == 2], 1)[0]
     assert slope == pytest.approx(1, abs=0.08)
     assert np.median(plain[LABELS == 2]) < 0.57 - 0.04
@@ -92,7 +95,7 @@ def test_each_voxel_keeps_its_own_deviation():
 
 def test_the_posterior_mean_is_levelled_too():
     crop = np.s_[30:50, 26:46, :4]
-    maps = verdictmri.fit(scan(20)[crop], PROTOCOL, "bayes", mask=LABELS[crop] == 2, sigma=50)
+    maps = fit_image(scan(20)[crop], PROTOCOL, "bayes", mask=LABELS[crop] == 2, sigma=50)
     assert np.median(maps["fic"][LABELS[crop] == 2]) == pytest.approx(0.57, abs=0.03)
 
 
@@ -101,7 +104,7 @@ def test_the_posterior_mean_is_levelled_too():
 def test_averaged_magnitudes_give_right_maps(uneven, zeroed, options):
     data = scan(12, True, uneven) * (LABELS > 0 if zeroed else np.ones_like(LABELS))[..., None]
     gland = np.isin(LABELS, (1, 2))
-    maps = verdictmri.fit(data, PROTOCOL, mask=gland, **options)
+    maps = fit_image(data, PROTOCOL, mask=gland, **options)
     assert_right(maps)
     assert 0.7 < np.sqrt(np.mean(((maps["fic"] - TISSUES[LABELS, 0])[gland] / maps["ficsd"][gland]) ** 2)) < 1.35
 
@@ -116,7 +119,7 @@ def test_uneven_noise_is_mapped_and_reported(study):
 def test_spatial_sds_cover_differences_between_adjacent_voxels():
     fic = 0.3 + 0.04 * np.random.default_rng(0).normal(size=(24, 24, 8))
     signals = measure(PROSTATE, {"fic": fic, "fee": 0.9 - fic, "fvasc": 0.1, "radius": 7}, 30)
-    maps = verdictmri.fit(signals, PROTOCOL, spatial=True)
+    maps = fit_image(signals, PROTOCOL, spatial=True)
     assert 0.7 < np.sqrt(np.mean(((maps["fic"] - fic) / maps["ficsd"]) ** 2)) < 1.35
 
 
@@ -147,8 +150,8 @@ def test_dim_tissue_of_a_clean_scan_is_not_taken_for_a_floor(study):
 def test_old_weights_are_refused_on_noise_that_they_do_not_know():
     weights = STORED / "format1_prostate20.safetensors"
     with pytest.raises(InputError, match="verdictmri train"):
-        verdictmri.fit(scan(12, True), PROTOCOL, weights=weights)
-    assert_right(verdictmri.fit(scan(50), PROTOCOL, weights=weights, mask=LABELS > 0))
+        fit_image(scan(12, True), PROTOCOL, weights=weights)
+    assert_right(fit_image(scan(50), PROTOCOL, weights=weights, mask=LABELS > 0))
 
 
 @pytest.mark.parametrize("slices", [slice(None), slice(3, 4)])
@@ -166,17 +169,17 @@ def test_what_dropped_out_is_left_out_and_reported(study, slices):
 def test_a_dropout_does_not_lower_the_floor():
     data = scan(12, True).copy()
     data[..., 17] *= 0.4
-    with_it, without = (verdictmri.fit(d, PROTOCOL, mask=LABELS == 2)["radius"] for d in (data, scan(12, True)))
+    with_it, without = (fit_image(d, PROTOCOL, mask=LABELS == 2)["radius"] for d in (data, scan(12, True)))
     assert np.median(with_it[LABELS == 2]) == pytest.approx(np.median(without[LABELS == 2]), abs=0.3)
 
 
 def test_anisotropy_is_no_dropout_and_the_callers_array_is_left_alone(caplog):
     data = scan(50) * np.exp(-0.3 * PROSTATE[:, 0] / 1000 * PROSTATE[:, 3] ** 2)
-    verdictmri.fit(data, PROTOCOL, "amico")
+    fit_image(data, PROTOCOL, "amico")
     assert "dropped out" not in caplog.text
     data[..., 9] *= 0.5
     before = (data := data.astype(np.float32)).copy()
-    verdictmri.fit(data, PROTOCOL, "amico")
+    fit_image(data, PROTOCOL, "amico")
     np.testing.assert_array_equal(data, before)
 
 
@@ -215,3 +218,40 @@ def test_unringing_takes_the_ripples_out_of_the_adc(study):
     write_shells(study.bids, data, table)
     ringing, unringed = (study.adc("--sigma", 1, *flags)["adc"][4:13] for flags in ([], ["--unring"]))
     assert np.abs(unringed - 1).mean() < 0.4 * np.abs(ringing - 1).mean()
+
+
+def test_without_a_voxel_size_the_axes_are_not_taken_for_space():
+    data = scan(20)[24:48, 24:48]
+    as_array, as_list = (verdictmri.fit(d, PROTOCOL, sigma=50)["fic"] for d in (data, data.reshape(-1, 20)))
+    np.testing.assert_allclose(as_array.ravel(), as_list, atol=1e-5)
+
+
+@pytest.mark.parametrize("options", [{}, {"method": "amico"}, {"spatial": True}, {"method": "nlls", "spatial": True}])
+def test_chi2_is_near_one_in_a_clean_scan(options):
+    maps = fit_image(scan(100), PROTOCOL, mask=np.isin(LABELS, (1, 2)), **options)
+    assert 0.8 < np.median(maps["chi2"][LABELS == 1]) < 1.3
+
+
+def gland(fic, t2):
+    """Averaged magnitudes of a crop that holds no air and no empty tissue."""
+    clean = attenuation(PROSTATE, {"fic": fic, "radius": 7.2, "fvasc": 0.1, "fee": 0.9 - fic})
+    clean *= 1000 * np.exp(-(PROSTATE[:, 6] - 50) / t2[..., None])
+    for volume, count in enumerate(AVERAGES):
+        noise = np.random.default_rng(volume).normal(0, 1000 / 12, (2, count, *fic.shape))
+        clean[..., volume] = np.hypot(clean[..., volume] + noise[0], noise[1]).mean(axis=0)
+    return clean
+
+
+def test_in_a_crop_of_the_gland_the_variances_give_the_floor():
+    fic = np.broadcast_to(np.repeat([0.15, 0.3, 0.55], 12)[:, None, None], (36, 36, 10))
+    maps = fit_image(gland(fic, 150 - 150 * fic), PROTOCOL)
+    for part in (np.s_[:12], np.s_[12:24], np.s_[24:]):
+        assert np.median(maps["fic"][part]) == pytest.approx(fic[part].mean(), abs=0.025)
+    assert np.median(maps["radius"][24:]) == pytest.approx(7.2, abs=0.8)
+
+
+def test_a_crop_that_shows_averages_but_not_their_floor_is_refused():
+    data = scan(12, True) * np.isin(LABELS, (1, 2))[..., None]
+    with pytest.raises(InputError, match="seem to be averaged"):
+        fit_image(data, PROTOCOL)
+    assert_right(fit_image(data, PROTOCOL, noise_floor=1000 / 12))

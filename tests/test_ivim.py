@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 from datasets import assert_mentions, contents, read_maps, read_sidecar, read_table, run, write_series
-from oracle import NECK, attenuation, measure, prostate_misfit, protocol_of, tissue_for
+from oracle import NECK, PROSTATE, attenuation, measure, prostate_misfit, protocol_of, tissue_for
 
 import verdictmri
 

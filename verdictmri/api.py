@@ -59,8 +59,9 @@ def fit(
         mask: of shape (...). Maps are 0 outside it. By default all voxels are fitted.
         sigma: the scatter of a b0 in the units of the signals: for all series, for each, or as an image of shape (...).
         noise_floor: the σ of one excitation, or 0 for real values. By default, both are estimated.
-        spatial, voxel_size: pool like neighbours first. It needs an image, whose voxels are cubes by default.
-        voxelwise: use no neighbours. By default, they take the prior's pull out of "dl" and "bayes" in an image.
+        voxel_size: in mm. It makes the signals an image, in which neighbours take the prior's pull out of "dl" and
+            "bayes", and dropouts are looked for.
+        spatial, voxelwise: pool like neighbours first, in cubic voxels by default; or use none even in an image.
         device, nprocs: "auto", "cpu" or "cuda", and the number of cores, by default all that are allotted.
 
     A voxel that cannot be fitted is NaN. Supervised networks, "nlls" and "bayes" add SD maps, such as `ficsd`.
@@ -103,7 +104,8 @@ def fit(
     if is_image and levels.shape != inside.shape:
         raise InputError(f"sigma has shape {levels.shape}, but the signals need {inside.shape}.")
     size = np.ones(inside.ndim) if voxel_size is None else np.asarray(voxel_size, dtype=float)
-    if (spatial or (voxel_size is not None and inside.ndim in (2, 3))) and not (
+    is_spatial = spatial or (voxel_size is not None and inside.ndim in (2, 3))
+    if is_spatial and not (
         inside.ndim in (2, 3) and size.shape == (inside.ndim,) and (np.isfinite(size) & (size > 0)).all()
     ):
         raise InputError(
@@ -121,10 +123,11 @@ def fit(
             protocol,
             GivenNoise(noise.sigma, levels if is_image else None, noise.floor),
             None if mask is None else inside,
+            is_image=is_spatial,
         )
     for volume, slices, _ in prepared.dropouts:
         log.warning(
             "Notice: volume %d dropped out in slice %s (from 0), and is left out there.", volume, listing(slices)
         )
     pipeline = Pipeline.prepare(options, protocol, lambda physics: [sample_voxels(physics, prepared, inside)])
-    return pipeline.run(prepared, inside, size).maps
+    return pipeline.run(prepared, inside, size if is_spatial else None).maps

@@ -36,11 +36,12 @@ class Signals:
         given: GivenNoise | ScanNoise | None = None,
         mask: np.ndarray | None = None,
         names: Sequence[str] = (),
+        is_image: bool = True,
     ) -> "Signals":
         """Check the images against their labels, and measure their noise, within the mask if there is one.
 
         `data` is (..., volumes). What is not `given` of the noise is estimated.
-        `names` says where each volume came from, for messages.
+        `names` says where each volume came from, for messages. Only an image has slices that can drop out.
         """
         table, names = VoxelTable(data), names or [f"Volume {number} (from 0)" for number in range(len(protocol))]
         inside = np.ones(len(table), bool) if mask is None else table.flatten(mask)
@@ -62,7 +63,7 @@ class Signals:
         inside = inside & ~saturated
         given = given or GivenNoise()
         noise = measure_noise(table, protocol, baselines, sample[whole], inside, given)
-        if dropouts := find_dropouts(table, protocol, noise, baselines.is_bright & inside):
+        if dropouts := find_dropouts(table, protocol, noise, baselines.is_bright & inside) if is_image else []:
             table = VoxelTable(without_dropouts(data, protocol, dropouts))
             baselines = Baselines(table, protocol, inside)
             # Neither a volume that dropped out nor its replacement has the noise of its shell.
