@@ -17,7 +17,8 @@ def table_of(protocol):
 
 
 def protocol_of(table):
-    return Protocol(table[:, 0], table[:, 1:4], *table[:, 4:].T)
+    more = dict(zip(("cycles", "rise_ms", "tr_ms"), table[:, 7:].T, strict=False))
+    return Protocol(table[:, 0], table[:, 1:4], *table[:, 4:7].T, **more)
 
 
 PROSTATE, BRAIN, NECK = (table_of(Protocol.read(name)) for name in ("prostate20", "brain153", "neck12"))
@@ -106,9 +107,12 @@ def tissue_for(model, shape, seed=0):
 
 def measure(table, tissue, snr=np.inf, seed=0):
     """Raw magnitudes, with a b0 of 1000 at the shortest echo time and a T2 of 100 ms."""
-    clean = 1000 * attenuation(table, tissue) * np.exp(-(table[:, 6] - table[:, 6].min()) / 100)
-    noise = np.random.default_rng(seed).normal(0, 1000 / snr, (2, *clean.shape))
-    return np.hypot(clean + noise[0], noise[1])
+    return noisy(attenuation(table, tissue) * np.exp(-(table[:, 6] - table[:, 6].min()) / 100), snr, seed)
+
+
+def noisy(signal, snr, seed=0):
+    noise = np.random.default_rng(seed).normal(0, 1000 / snr, (2, *signal.shape))
+    return np.hypot(1000 * signal + noise[0], noise[1])
 
 
 def degrees_between(first, second):
@@ -164,3 +168,35 @@ def prostate_misfit(signals, maps, sigma):
         covariance = np.diag(variances) + shares_a_b0 * np.outer(from_b0, from_b0)
         found.append((gap := expected[voxel] - measured) @ np.linalg.solve(covariance, gap))
     return np.array(found)
+
+
+def gradient(times, small, big, cycles, rise):
+    """The effective gradient over its peak, built from its ramps: the second lobe is reversed."""
+
+    def lobe(t):
+        inside = (t >= 0) & (t <= small)
+        if not rise:
+            return inside * np.cos(2 * np.pi * cycles * t / small)
+        edges = np.minimum(t, small - t).clip(0, rise) / rise
+        if not cycles:
+            return edges
+        # A triangle wave of the ramps' slope, cut off at ±1. Its first zero follows a ramp, a plateau and a ramp.
+        plateau = (small - (6 * cycles + 1) * rise) / (4 * cycles)
+        half_period = 2 * plateau + 3 * rise
+        phase = (t - plateau - 2 * rise + half_period / 2) % (2 * half_period)
+        return np.where(edges < 1, edges, ((np.abs(phase - half_period) - half_period / 2) / rise).clip(-1, 1))
+
+    return lobe(times) - lobe(times - big)
+
+
+def apparent_diffusivity(small, big, cycles, rise, radius, diffusivity, step=0.01):
+    """Of spheres, by brute force: the double integral over time, as a sum over the gradient's lags."""
+    g = gradient(np.arange(step / 2, small + big, step), small, big, cycles, rise)
+    by_lag = np.correlate(g, g, "full")[len(g) - 1 :] * step**2
+    alpha = ROOTS / np.asarray(radius, float)[..., None]
+    z = alpha**2 * np.asarray(diffusivity)[..., None] * step
+    # The gradient is held over each step, and the exponential is integrated over it.
+    within, between = 2 * (z + np.expm1(-z)) / z**2, 2 * (np.expm1(-z) / z) ** 2
+    integral = by_lag[0] * within + between * np.polynomial.polynomial.polyval(np.exp(-z), by_lag[1:])
+    b = np.square(np.cumsum(g) * step - g * step / 2).sum() * step
+    return (integral / (alpha**2 * (ROOTS**2 - 2))).sum(-1) / b

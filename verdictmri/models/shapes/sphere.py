@@ -1,14 +1,16 @@
 """Diffusion inside an impermeable sphere, in the Gaussian phase approximation.
 
 Murday and Cotts (1968), "Self-diffusion coefficient of liquid lithium", doi:10.1063/1.1668160,
-give the series for square pulses.
+give the series for square pulses, and Stepišnik (1993), "Time-dependent self-diffusion by NMR spin-echo", for any
+waveform.
 """
 
-from functools import cache
+from functools import cache, lru_cache
 
 import numpy as np
 
 from verdictmri.acquisition.protocol import Protocol
+from verdictmri.acquisition.waveforms import Waveform
 from verdictmri.models.parameters import RADIUS, RESTRICTED_DIFFUSIVITY, Value
 from verdictmri.models.shapes.base import Shape, Table, Weighting
 
@@ -29,20 +31,19 @@ def _roots() -> np.ndarray:
 def restriction(rate: np.ndarray, protocol: Protocol) -> np.ndarray:
     """The apparent diffusivity over the true one, from D/R² (n, 1) in 1/ms to (n, volumes).
 
-    With μ the roots of j₁′ and k = μ²D/R², it is
-
-        2 / (δ²(Δ − δ/3)) Σ [2kδ − 2 + 2e^(−kδ) + 2e^(−kΔ) − e^(−k(Δ−δ)) − e^(−k(Δ+δ))] / (k³(μ² − 2))
+    With μ the roots of j₁′, mode m decays at the rate k = μ²D/R², and has the weight 2/(μ² − 2). The weights sum to 1.
     """
     # A b0 may have no timings. Any will do for it.
-    pulses = np.nan_to_num(np.stack([protocol.small_delta_ms, protocol.big_delta_ms]), nan=10.0)
-    distinct, of_volume = np.unique(pulses, axis=1, return_inverse=True)
-    small_delta, big_delta = distinct[..., None]
-    k = rate[..., None] * _roots() ** 2
-    # The bracket is regrouped around expm1, because as written above it cancels badly at small k.
-    decay = np.expm1(-k * small_delta)
-    bracket = 2 * (k * small_delta + decay) - np.exp(-k * (big_delta - small_delta)) * decay**2
-    terms = 2 * bracket / (k * k * k * (_roots() ** 2 - 2) * small_delta**2 * (big_delta - small_delta / 3))
-    return terms.sum(axis=-1)[:, of_volume]
+    pulses = np.nan_to_num(protocol.timings[:2], nan=10.0)
+    shapes = np.nan_to_num([protocol.cycles, protocol.rise_ms])
+    distinct, of_volume = np.unique(np.vstack([pulses, shapes]), axis=1, return_inverse=True)
+    rates = tuple(rate[:, 0].tolist())
+    return np.stack([_restriction(Waveform(*column), rates) for column in distinct.T.tolist()], axis=1)[:, of_volume]
+
+
+@lru_cache(maxsize=1024)
+def _restriction(waveform: Waveform, rates: tuple[float, ...]) -> np.ndarray:
+    return waveform.response(np.outer(rates, _roots() ** 2)) @ (2 / (_roots() ** 2 - 2))
 
 
 def signal(volume: Weighting, radius: Value, diffusivity: Value) -> Value:
