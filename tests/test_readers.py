@@ -80,7 +80,7 @@ def test_sidecar_timings_are_read_back_in_either_unit(path, table, as_lists, div
     fields = dict(zip(["SmallDelta", big_delta, "EchoTime"], values.tolist(), strict=True))
     path.write_text(json.dumps(fields), encoding)
     notices = []
-    np.testing.assert_allclose(Sidecar([path]).timings(len(table), notices).ms, timings)
+    np.testing.assert_allclose(Sidecar([path]).timings(len(table), notices).ms[:3], timings)
     assert len(notices) == (3 if divisor == 1 else 0)
 
 

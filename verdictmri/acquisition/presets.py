@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-# b (s/mm²), δ, Δ, TE (ms), number of directions, number of b0s
-ShellPlan = tuple[float, float, float, float, int, int]
+# b (s/mm²), δ, Δ, TE (ms), number of directions, number of b0s; and perhaps cycles, rise time and TR (ms)
+ShellPlan = tuple[float, ...]
 
 PRESETS: dict[str, list[ShellPlan]] = {
     # Table 2 of "VERDICT-AMICO: Ultrafast fitting algorithm for non-invasive prostate microstructure characterization"
@@ -34,7 +34,17 @@ PRESETS: dict[str, list[ShellPlan]] = {
         (711, 20, 42, 78, 38, 6),
         (3000, 20, 42, 78, 63, 6),
     ],
+    # A clinical protocol for IMPULSED and JOINT, in steps of our choosing: pulses, and cosines of one and two cycles.
+    "oscillating57": [
+        *((b, 12, 74, 110, 3, int(b == 200), 0, 0.9) for b in range(200, 1801, 200)),
+        *((b, 40, 45, 110, 3, int(b == 200), 1, 0.9) for b in range(200, 1001, 200)),
+        *((b, 40, 45, 110, 3, int(b == 100), 2, 0.9) for b in range(100, 401, 100)),
+    ],
 }
+# The same shells with the repetition times of Palombo et al. (2023).
+PRESETS["relaxation20"] = [
+    (*shell, 0, 0, tr) for shell, tr in zip(PRESETS["prostate20"], (2482, 2482, 2482, 3945, 3349), strict=True)
+]
 
 
 def spread_directions(count: int) -> np.ndarray:
@@ -48,9 +58,10 @@ def spread_directions(count: int) -> np.ndarray:
 
 
 def shell_rows(shells: Sequence[ShellPlan]) -> np.ndarray:
-    """b, gx, gy, gz, δ, Δ and TE of each volume: (volumes, 7)."""
+    """b, gx, gy, gz, δ, Δ, TE, cycles, rise time and TR of each volume: (volumes, 10)."""
     rows: list[tuple[float, ...]] = []
-    for b, small_delta, big_delta, te, directions, b0s in shells:
-        rows += [(0, 0, 0, 0, small_delta, big_delta, te)] * b0s
-        rows += [(b, *direction, small_delta, big_delta, te) for direction in spread_directions(directions)]
+    for b, small_delta, big_delta, te, directions, b0s, *more in shells:
+        settings = (small_delta, big_delta, te, *more, np.nan, np.nan, np.nan)[:6]
+        rows += [(0, 0, 0, 0, *settings)] * int(b0s)
+        rows += [(b, *direction, *settings) for direction in spread_directions(int(directions))]
     return np.array(rows)

@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike
 from verdictmri.acquisition.presets import PRESETS, ShellPlan, shell_rows
 from verdictmri.acquisition.protocol_files import TIMINGS, ProtocolColumns, read_columns
 from verdictmri.acquisition.units import b_per_squared_gradient, to_milliseconds
+from verdictmri.acquisition.waveforms import cycles_of, waveform_faults
 from verdictmri.errors import InputError, Problems, blaming, listing
 
 B0_THRESHOLD = 10.0  # s/mm²; scanners write b0s as anything from 0 to 5 or 10
@@ -24,9 +25,12 @@ LOWEST_B = 0.5  # s/mm²; from here on, a model that fits S0 takes b-values as s
 STRONGEST_GRADIENT = 1500.0  # mT/m, above the inserts of small-animal scanners
 DIRECTIONS_FOR_AN_AXIS = 6
 MAX_VOLUMES = 10_000
-TIMING_SYMBOLS = ("δ", "Δ", "TE")
-SHELL_TIMING_KEYS = ("SmallDeltaMs", "BigDeltaMs", "EchoTimeMs")  # in the sidecars of maps
-TIMING_TOLERANCES_MS = (0.06, 0.06, 0.6)  # what rounding in a sidecar or table can do
+# The settings of a volume: its timings, the shape of its gradients, and TR.
+SETTINGS = (*TIMINGS, "cycles", "rise_ms", "tr_ms")
+SETTING_SYMBOLS = ("δ", "Δ", "TE", "cycles", "rise", "TR")
+SHELL_KEYS = ("SmallDeltaMs", "BigDeltaMs", "EchoTimeMs", "Cycles", "RiseTimeMs", "RepetitionTimeMs")  # in sidecars
+# What rounding in a sidecar or table can do. TR follows the number of slices, and matters only to a model with a T1.
+SETTING_TOLERANCES = (0.06, 0.06, 0.6, 0.0, 0.02, np.inf)
 _UNIT_LENGTH_TOLERANCE = 0.05
 _SAME_DIRECTION_DEGREES = 8.0
 
@@ -47,17 +51,17 @@ class HasShell(Interface):
     def b(self) -> float: ...
 
     @property
-    def timings(self) -> Sequence[float]: ...
+    def settings(self) -> Sequence[float]: ...
 
 
 def shell_differences(first: HasShell, second: HasShell) -> list[tuple[str, float, float]]:
-    """The symbol and the two values of each thing that differs. A timing that is unknown differs from none.
+    """The symbol and the two values of each thing that differs. A setting that is unknown differs from none.
 
     This is the one rule for "the same shell": of two series, two scans, a scan and a table, or a scan and a network.
     """
     found = [] if same_b(first.b, second.b) else [("b", first.b, second.b)]
-    timings = zip(TIMING_SYMBOLS, first.timings, second.timings, TIMING_TOLERANCES_MS, strict=True)
-    return found + [(symbol, ours, theirs) for symbol, ours, theirs, limit in timings if abs(ours - theirs) > limit]
+    settings = zip(SETTING_SYMBOLS, first.settings, second.settings, SETTING_TOLERANCES, strict=True)
+    return found + [(symbol, ours, theirs) for symbol, ours, theirs, limit in settings if abs(ours - theirs) > limit]
 
 
 def same_shell(first: HasShell, second: HasShell) -> bool:
@@ -66,18 +70,21 @@ def same_shell(first: HasShell, second: HasShell) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Shell:
-    """The diffusion-weighted volumes that share b, δ, Δ and TE. An unknown timing is NaN."""
+    """The diffusion-weighted volumes that share b and all settings. One that is unknown is NaN."""
 
     b: float
     small_delta_ms: float
     big_delta_ms: float
     te_ms: float
+    cycles: float
+    rise_ms: float
+    tr_ms: float
     volumes: np.ndarray
     directions: np.ndarray
 
     @property
-    def timings(self) -> tuple[float, float, float]:
-        return self.small_delta_ms, self.big_delta_ms, self.te_ms
+    def settings(self) -> tuple[float, ...]:
+        return tuple(getattr(self, name) for name in SETTINGS)
 
     @cached_property
     def distinct_directions(self) -> int:
@@ -89,13 +96,17 @@ class Shell:
 
     def describe(self) -> dict[str, Any]:
         """For sidecars."""
-        timings = {key: None if np.isnan(t) else t for key, t in zip(SHELL_TIMING_KEYS, self.timings, strict=True)}
-        return {"B": round(self.b), **timings, "Volumes": len(self.volumes), "Directions": self.distinct_directions}
+        settings = {key: None if np.isnan(t) else t for key, t in zip(SHELL_KEYS, self.settings, strict=True)}
+        return {"B": round(self.b), **settings, "Volumes": len(self.volumes), "Directions": self.distinct_directions}
 
     def __str__(self) -> str:
-        timings = zip(TIMING_SYMBOLS, self.timings, strict=True)
+        timings = zip(SETTING_SYMBOLS[:3], self.settings, strict=False)
         known = ", ".join(f"{name} {value:g}" for name, value in timings if np.isfinite(value))
-        return f"b = {self.b:.0f}" + (f" ({known} ms)" if known else "")
+        return (
+            f"b = {self.b:.0f}"
+            + (f" ({known} ms)" if known else "")
+            + (f" of {self.cycles:g} cycles" if self.cycles > 0 else "")
+        )
 
 
 @dataclass(frozen=True, eq=False, init=False)
@@ -108,8 +119,10 @@ class Protocol:
         bvecs: unit directions, (volumes, 3). Zeros, or None, for trace-weighted volumes.
         small_delta_ms, big_delta_ms, te_ms: δ, Δ and TE, as one number or one per volume. None or NaN where unknown.
         series: a label per volume. Each series has its own gain and noise level.
-        tr_ms: the repetition time, likewise. No model uses it yet.
+        tr_ms: the repetition time, likewise, for models with a T1.
         averages: the number of magnitudes that each volume is the mean of. By default, the images show it.
+        waveform, cycles, rise_ms: "pgse" or "cosine", a cosine's cycles in each lobe, and the rise time of the
+            gradients. By default they are square pulses.
         stated_bvals: for copies of a protocol. If it is given, only a b-value of 0 is a b0.
     """
 
@@ -121,6 +134,8 @@ class Protocol:
     series: np.ndarray
     tr_ms: np.ndarray
     averages: np.ndarray
+    cycles: np.ndarray  # 0 for a pulse; this and the rise time count as 0 where they are NaN
+    rise_ms: np.ndarray
     stated_bvals: np.ndarray
 
     def __init__(
@@ -134,6 +149,9 @@ class Protocol:
         tr_ms: ArrayLike | None = None,
         averages: ArrayLike | None = None,
         stated_bvals: np.ndarray | None = None,
+        waveform: ArrayLike = "",
+        cycles: ArrayLike | None = None,
+        rise_ms: ArrayLike | None = None,
     ) -> None:
         b = _checked_bvals(bvals)
         columns = {}
@@ -145,6 +163,10 @@ class Protocol:
             columns[name] = _per_volume(name, np.nan if given is None else given, len(b)).astype(float)
             if (columns[name] <= 0).any() or np.isinf(columns[name]).any():
                 raise InputError(f"{name} holds {listing(np.unique(columns[name]))}. Give positive numbers.")
+        for name, given in (("cycles", cycles), ("rise_ms", rise_ms)):
+            columns[name] = _per_volume(name, np.nan if given is None else given, len(b)).astype(float).round(3)
+        columns["cycles"] = cycles_of(_per_volume("waveform", waveform, len(b)), columns["cycles"])
+        columns["cycles"][(b <= B0_THRESHOLD) & (columns["cycles"] < 0)] = np.nan
         labels = _per_volume("series", series, len(b)).tolist()
         numbers = {label: number for number, label in enumerate(dict.fromkeys(labels))}
         columns["series"] = np.array([numbers[label] for label in labels])
@@ -152,7 +174,7 @@ class Protocol:
             stated_bvals = np.where(b < LOWEST_B, 0.0, b)
             b = np.where((b <= B0_THRESHOLD) | _stands_in_for_b0(b, columns), 0.0, b)
         columns |= {"bvals": b, "stated_bvals": stated_bvals}
-        problems = Problems(_timing_problems(b, *(columns[name] for name in TIMINGS)))
+        problems = Problems(_timing_problems(b, *(columns[name] for name in SETTINGS[:5])))
         with problems.gathering():
             columns["bvecs"] = _unit_directions(bvecs, b, stated_bvals)
         problems.refuse_if_any()
@@ -176,8 +198,8 @@ class Protocol:
 
     @classmethod
     def from_shells(cls, shells: Sequence[ShellPlan]) -> "Protocol":
-        table = shell_rows(shells)
-        return cls(table[:, 0], table[:, 1:4], table[:, 4], table[:, 5], table[:, 6])
+        columns = _planned(shells)
+        return cls(columns.b, columns.directions, **columns.others)
 
     @classmethod
     def from_gradient_table(cls, gtab: Any, te_ms: ArrayLike | None = None) -> "Protocol":
@@ -215,7 +237,13 @@ class Protocol:
             small_delta_ms=np.where(has_pulses, self.small_delta_ms, np.nan),
             big_delta_ms=np.where(has_pulses, self.big_delta_ms, np.nan),
             te_ms=np.where(echo_times, self.te_ms, np.nan),
+            cycles=np.where(has_pulses, self.cycles, np.nan),
+            rise_ms=np.where(has_pulses, self.rise_ms, np.nan),
         )
+
+    @property
+    def oscillates(self) -> bool:
+        return bool((self.cycles[~self.is_b0] > 0).any())
 
     @property
     def supports_axis(self) -> bool:
@@ -232,9 +260,16 @@ class Protocol:
         return np.stack([self.small_delta_ms, self.big_delta_ms, self.te_ms])
 
     @property
+    def settings(self) -> np.ndarray:
+        """The timings, and then the cycles, the rise time and TR: (6, volumes)."""
+        return np.stack([getattr(self, name) for name in SETTINGS])
+
+    @property
     def digest(self) -> str:
-        """Equal for protocols that agree, volume by volume, to five decimals."""
+        """Equal for protocols that agree, volume by volume, to five decimals. Few models use TR: it is left out."""
         rows = np.nan_to_num(np.vstack([self.stated_bvals, self.bvecs.T, self.timings, self.series]))
+        if (shapes := np.nan_to_num([self.cycles, self.rise_ms])).any():
+            rows = np.vstack([rows, shapes])
         return sha256((rows.round(5) + 0.0).astype("<f8").tobytes()).hexdigest()
 
     @property
@@ -251,8 +286,8 @@ class Protocol:
 
     @cached_property
     def shells(self) -> tuple[Shell, ...]:
-        """Ordered by TE, Δ, δ and b, whatever the order of the volumes."""
-        timings = np.nan_to_num(self.timings, nan=-1)
+        """Ordered by TE, Δ, δ, the other settings and b, whatever the order of the volumes."""
+        timings = np.nan_to_num(np.roll(self.settings, 3, axis=0))
         order = np.lexsort((self.bvals, *timings))
         members: list[list[int]] = []
         for volume in order[~self.is_b0[order]]:
@@ -265,8 +300,8 @@ class Protocol:
         return tuple(self._shell(np.sort(volumes)) for volumes in members)
 
     def _shell(self, volumes: np.ndarray) -> Shell:
-        small_delta, big_delta, te = (float(getattr(self, name)[volumes[0]]) for name in TIMINGS)
-        return Shell(float(self.bvals[volumes].mean()), small_delta, big_delta, te, volumes, self.bvecs[volumes])
+        settings = {name: float(getattr(self, name)[volumes[0]]) for name in SETTINGS}
+        return Shell(float(self.bvals[volumes].mean()), volumes=volumes, directions=self.bvecs[volumes], **settings)
 
     @property
     def is_derived_trace(self) -> np.ndarray:
@@ -281,11 +316,15 @@ def protocol_columns(source: str | PathLike[str]) -> ProtocolColumns:
     """The rows of a file, or of the preset of that name."""
     path = Path(source)
     if str(source) in PRESETS and not path.is_file():
-        table = shell_rows(PRESETS[str(source)])
-        return ProtocolColumns(table[:, 0], table[:, 1:4], dict(zip(TIMINGS, table[:, 4:].T, strict=True)))
+        return _planned(PRESETS[str(source)])
     if not path.exists() and not path.is_symlink():
         raise InputError(f"{path}: there is no such file or preset. The presets are {', '.join(PRESETS)}.")
     return read_columns(path)
+
+
+def _planned(shells: Sequence[ShellPlan]) -> ProtocolColumns:
+    table = shell_rows(shells)
+    return ProtocolColumns(table[:, 0], table[:, 1:4], dict(zip(SETTINGS, table[:, 4:].T, strict=True)))
 
 
 def _has_own_b0s(columns: ProtocolColumns) -> bool:
@@ -294,7 +333,9 @@ def _has_own_b0s(columns: ProtocolColumns) -> bool:
 
 
 def _as_volumes(shells: ProtocolColumns) -> ProtocolColumns:
-    timings = np.nan_to_num(np.stack([shells.others[name] for name in TIMINGS], axis=1)).tolist()
+    timings = np.nan_to_num(
+        np.stack([shells.others[name] for name in SETTINGS if name in shells.others], axis=1)
+    ).tolist()
     rows, b, directions, seen = [], [], [], []
     for row in np.flatnonzero(~(shells.b <= B0_THRESHOLD)):
         series = timings[row], None if shells.acq is None else shells.acq[row]
@@ -337,7 +378,7 @@ def _stands_in_for_b0(b: np.ndarray, columns: dict[str, np.ndarray]) -> np.ndarr
         lowest = echo & (b <= b[volume] + b_jitter(b[volume]))
         if b[echo].min() == b[volume] and b[lowest].mean() < LOWEST_SHELL and (echo & ~lowest).any():
             stands_in |= lowest
-            for pulse in (columns[name] for name in TIMINGS[:2]):
+            for pulse in (columns[name] for name in (*TIMINGS[:2], "cycles", "rise_ms")):
                 pulse[lowest & np.isnan(pulse)] = pulse[echo & ~lowest][0]
     return stands_in
 
@@ -360,7 +401,9 @@ def _unit_directions(bvecs: ArrayLike | None, b: np.ndarray, stated: np.ndarray)
     return directions / np.where(length == 0, 1, length)[:, None]
 
 
-def _timing_problems(b: np.ndarray, small: np.ndarray, big: np.ndarray, te: np.ndarray) -> list[str]:
+def _timing_problems(
+    b: np.ndarray, small: np.ndarray, big: np.ndarray, te: np.ndarray, cycles: np.ndarray, rise: np.ndarray
+) -> list[str]:
     with np.errstate(all="ignore"):
         strength = 1000 * np.sqrt(b / b_per_squared_gradient(small, big))
         total = small + big
@@ -376,7 +419,7 @@ def _timing_problems(b: np.ndarray, small: np.ndarray, big: np.ndarray, te: np.n
             f"{STRONGEST_GRADIENT:.0f}: check δ, Δ, b and their units.",
         ),
     ]
-    for bad, remedy in checks:
+    for bad, remedy in checks + waveform_faults(small, cycles, rise):
         if bad.any():
             i = np.flatnonzero(bad)[0]
             return [f"{_volumes(bad)} δ {small[i]:g} ms, Δ {big[i]:g} ms, TE {te[i]:g} ms at b = {b[i]:g}. {remedy}"]

@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from verdictmri.acquisition.units import b_per_squared_gradient, to_milliseconds
-from verdictmri.errors import InputError, listing
+from verdictmri.acquisition.waveforms import cycles_of
+from verdictmri.errors import InputError, blaming, listing
 from verdictmri.table_reading import Table, decimal_mark, parse_cell, starts_with_number
 from verdictmri.text import parse_number, read_text
 
@@ -31,10 +32,20 @@ _SPELLINGS = {
     "tr_ms": "tr|repetitiontime",
     "averages": "averages|numberofaverages|nsa|nex",
     "waveform": "waveform",
-    "cycles": "cycles",
-    "rise_ms": "rise|risetime",
+    "cycles": "n?cycles|numberofcycles",
+    "rise_ms": "(rise|ramp)(time)?",
     "acq": "acq",
 }
+# Of other columns: words for settings that no model here allows for, and for numbers that tell nothing new.
+_OF_PHYSICS = re.compile(
+    r"freq|hz|oscillat|\bogse|\bsin(e|us)?\b|\bcos|period|lobe|wave|mixing|\bt[mi]\b|inversion|flip|tensor|stimulated"
+    r"|\bb.?(delta|eta|shape)|encoding(?! dir)|\b(ste|pte|steam|pgste|dde|trse)\b|bipolar|twice|flow.?comp"
+)
+_HARMLESS = re.compile(
+    r"note|comment|remark|descr|name|label|^#?$|\b(id|no|nr|n dirs?|row|index|order|unnamed|x|v)\b|volume|shell|b0"
+    r"|series|\bn?dir|^g\b|gradient (strength|amplitude)|scan ?time|date|year|slices?\b|voxel|fov|matrix|snr"
+    r"|site|scanner"
+)
 _TIME_UNITS = {"ms": 1.0, "msec": 1.0, "milliseconds": 1.0, "s": 1e3, "sec": 1e3, "seconds": 1e3, "us": 1e-3}
 _B_UNITS = {"smm2": 1.0, "secmm2": 1.0, "msum2": 1e3, "sm2": 1e-6}
 _UNIT_AT_THE_END = re.compile(
@@ -122,6 +133,7 @@ def _from_table(table: Table) -> ProtocolColumns:
 
     records = table.records(places, lambda record: any(starts_with_number(record[name]) for name in numeric))
     records = {line: record for line, record in records.items() if not table.is_summary(line)}
+    _require_understood(table, set(places.values()), list(records))
     mark = decimal_mark([record[name] for record in records.values() for name in numeric])
 
     def column(name: str) -> np.ndarray:
@@ -143,17 +155,27 @@ def _from_table(table: Table) -> ProtocolColumns:
             return 1000 * np.array(values)
         return to_milliseconds(values) if name in TIMINGS and not has_unit else np.array(values)
 
-    is_pulsed = all(record.get("waveform", "").lower() in ("", "pgse") for record in records.values())
-    if not is_pulsed or (column("cycles") > 0).any() or (column("rise_ms") > 0).any():
-        raise InputError(
-            f"{table.path}: its waveform, cycles or rise_ms describe other gradients than square pulses, which are "
-            "all that can be fitted. Remove those columns only if square pulses are near enough."
-        )
+    with blaming(table.path):
+        cycles = cycles_of(np.array([record.get("waveform", "") for record in records.values()]), column("cycles"))
     directions = np.stack([column(name) for name in _DIRECTIONS], axis=1) if "gx" in places else None
     acq = np.array([record["acq"].removeprefix("acq-") for record in records.values()]) if "acq" in places else None
-    return ProtocolColumns(
-        column("b"), directions, {name: column(name) for name in (*TIMINGS, "tr_ms", "averages")}, acq
-    )
+    others = {name: column(name) for name in (*TIMINGS, "rise_ms", "tr_ms", "averages")}
+    return ProtocolColumns(column("b"), directions, others | {"cycles": cycles}, acq)
+
+
+def _require_understood(table: Table, known: set[int], lines: list[int]) -> None:
+    """A column of free text is a note. One of numbers, or in the words of physics, may change the signal."""
+    for place, heading in enumerate(table.header):
+        cells = [cell.lower() for line in lines for cell in table.rows[line][place : place + 1] if cell]
+        words = re.sub(r"[\W_]+", " ", heading.lower()).strip()
+        if place in known or not cells or (_HARMLESS.search(words) and not _OF_PHYSICS.search(words)):
+            continue
+        is_numeric = all(re.fullmatch(r"[-+\d.,e]+ ?\w{0,3}", cell) and starts_with_number(cell) for cell in cells)
+        if is_numeric or any(map(_OF_PHYSICS.search, [words, *cells])):
+            raise InputError(
+                f"{table.path}: the column {heading!r} is not understood, and may bear on the signal. Describe the "
+                "gradients by waveform, cycles and rise_ms. If it is only for the record, name it note."
+            )
 
 
 def _from_camino_scheme(path: Path) -> ProtocolColumns:

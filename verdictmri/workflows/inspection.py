@@ -3,14 +3,15 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from verdictmri.acquisition.protocol import TIMING_SYMBOLS
+from verdictmri.acquisition.protocol import SETTING_SYMBOLS
 from verdictmri.errors import InputError, Problems, listing
 from verdictmri.io.bids.scans import Scan
 from verdictmri.models import builtin
 from verdictmri.models.choice import ModelChoice
 from verdictmri.models.requirements import require_support
+from verdictmri.preprocess.suitability import require_suitable_signals
 from verdictmri.workflows.preparation import Inputs, check_scan, prepare_scan, scan_notices
-from verdictmri.workflows.quality import SHELL_COLUMNS, shell_table
+from verdictmri.workflows.quality import shell_rows, shell_table
 
 
 def inspect_dataset(inputs: Inputs, physics: ModelChoice, threads: int, show: Callable[[str], None]) -> list[str]:
@@ -43,19 +44,23 @@ def _describe(scan: Scan, inputs: Inputs, physics: ModelChoice, threads: int) ->
             prepared = prepare_scan(scan, inputs, threads)
             shells = shell_table(prepared.assembled.signals, prepared.mask)
             notices += prepared.notices
-            if not (physics.model and physics.model.is_log_linear):
-                prepared.assembled.signals.noise.require_floor()
+            signals = prepared.assembled.signals
+            require_suitable_signals(signals, signals.fittable(prepared.mask), physics.model_for(protocol))
 
     lines = []
     for series in scan.series:
         shape = "×".join(map(str, (*series.image.grid.shape, len(series.protocol))))
-        sources = zip(TIMING_SYMBOLS, series.timing_sources, strict=True)
+        sources = zip(SETTING_SYMBOLS, series.timing_sources, strict=True)
         lines += [
             f"Series: {series.name}, {shape}",
-            *(f"  {name}: {source or 'not given'}" for name, source in sources),
+            *(
+                f"  {name}: {source or 'not given'}"
+                for name, source in sources
+                if source or name in SETTING_SYMBOLS[:3]
+            ),
         ]
-    table = [list(SHELL_COLUMNS.values())]
-    table += [["n/a" if shell.get(key) is None else f"{shell[key]:g}" for key in SHELL_COLUMNS] for shell in shells]
+    headings, rows = shell_rows(shells)
+    table = [headings, *(["n/a" if cell is None else f"{cell:g}" for cell in row] for row in rows)]
     lines += ["".join(cell.rjust(11) for cell in row) for row in table]
     supported, chosen = [], replace(physics, fix={}, bounds={}).model_for(protocol)
     for name, model in ({name: builtin.load(name) for name in builtin.NAMES} | {chosen.name: chosen}).items():
@@ -64,5 +69,5 @@ def _describe(scan: Scan, inputs: Inputs, physics: ModelChoice, threads: int) ->
         except InputError:
             continue
         supported.append(f"{name} (chosen)" if model is chosen else name)
-    lines.append(f"Signal models supported: {listing(supported) or 'none'}")
+    lines.append(f"Signal models supported: {listing(supported, 20) or 'none'}")
     return lines + [f"Notice: {notice}" for notice in notices], problems

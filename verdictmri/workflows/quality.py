@@ -11,9 +11,10 @@ from verdictmri.models.scaling import log_linear_groups
 from verdictmri.models.signal_model import SignalModel
 from verdictmri.preprocess.signals import Signals
 
-SHELL_COLUMNS = {"B": "b (s/mm²)", "SmallDeltaMs": "δ (ms)", "BigDeltaMs": "Δ (ms)", "EchoTimeMs": "TE (ms)"}
-SHELL_COLUMNS |= {"Volumes": "volumes", "Directions": "directions", "B0SNR": "b0 SNR", "SNR": "SNR"}
-SHELL_COLUMNS |= {"FloorOverScatter": "floor / σ"}
+_COLUMNS = {"B": "b (s/mm²)", "SmallDeltaMs": "δ (ms)", "BigDeltaMs": "Δ (ms)", "EchoTimeMs": "TE (ms)"}
+_IF_KNOWN = {"Cycles": "cycles", "RiseTimeMs": "rise (ms)", "RepetitionTimeMs": "TR (ms)"}
+_COLUMNS |= _IF_KNOWN | {"Volumes": "volumes", "Directions": "directions", "B0SNR": "b0 SNR", "SNR": "SNR"}
+_COLUMNS |= {"FloorOverScatter": "floor / σ"}
 _SAMPLE_VALUES = 500_000
 
 
@@ -33,6 +34,12 @@ def shell_table(signals: Signals, mask: np.ndarray) -> list[dict[str, Any]]:
         shell.describe() | {name: _rounded(values[shell.volumes]) for name, values in columns.items()}
         for shell in protocol.shells
     ]
+
+
+def shell_rows(shells: list[dict[str, Any]]) -> tuple[list[str], list[list[Any]]]:
+    """The headings and cells of such a table."""
+    keys = [key for key in _COLUMNS if key not in _IF_KNOWN or any(shell[key] for shell in shells)]
+    return [_COLUMNS[key] for key in keys], [[shell.get(key) for key in keys] for shell in shells]
 
 
 def low_shells(protocol: Protocol, as_stated: bool) -> list[dict[str, Any]]:

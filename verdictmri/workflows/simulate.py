@@ -11,7 +11,7 @@ from verdictmri.acquisition.protocol import Protocol
 from verdictmri.atomic import SCRATCH, staging, write_bytes
 from verdictmri.errors import InputError
 from verdictmri.io.bids.gradients import bvec_to_scanner, format_rows
-from verdictmri.io.bids.sidecars import TIMING_KEYS
+from verdictmri.io.bids.sidecars import SETTING_KEYS
 from verdictmri.io.derivatives import DESCRIPTION, ResultSet, dataset_description, derivative_files
 from verdictmri.io.nifti import MAX_VALUES, Grid, write_image
 from verdictmri.models.choice import ModelChoice, describe_model
@@ -21,7 +21,7 @@ from verdictmri.models.signal_model import SignalModel
 from verdictmri.preprocess.cleaning import denoise
 from verdictmri.runtime import log
 from verdictmri.simulation.examination import Examination
-from verdictmri.simulation.phantom import Anatomy, Phantom
+from verdictmri.simulation.phantom import Anatomy, Phantom, is_for_the_brain
 from verdictmri.simulation.scanner import Scanner
 from verdictmri.text import json_bytes, read_json
 
@@ -73,8 +73,8 @@ def simulate_dataset(out: Path, protocol: Protocol, settings: Simulation) -> Sig
     """Write the dataset, or complete one that the same settings began. Any other content of `out` is refused."""
     model = settings.physics.model_for(protocol)
     require_support(settings.scanner.stored_protocol(protocol), model)
-    if settings.pelvis and model.has_axis:
-        raise InputError(f"{model.name} has an axis, so its phantom is a brain. Give a protocol or model without one.")
+    if settings.pelvis and is_for_the_brain(model):
+        raise InputError(f"The phantom of {model.name} is a brain. Give a protocol or model without an axis.")
     if np.prod(settings.shape, dtype=float) * len(protocol) > MAX_VALUES:
         raise InputError(
             f"Shape {settings.shape} × {len(protocol)} volumes is above the limit of {MAX_VALUES:,} values."
@@ -134,10 +134,12 @@ def _write_participant(
 
 def _sidecar(series: Protocol) -> dict[str, Any]:
     fields: dict[str, Any] = {"MultipartID": "verdict"}
-    for (key, *_), timing in zip(TIMING_KEYS, series.timings, strict=True):
+    for (key, *_), timing in zip(SETTING_KEYS, series.settings, strict=True):
         known = np.unique(timing[np.isfinite(timing)])
-        seconds = np.round((known if len(known) == 1 else np.nan_to_num(timing)) / 1000, 6).tolist()
-        if len(known):
+        seconds = np.round(
+            (known if len(known) == 1 else np.nan_to_num(timing)) / (1 if key == "Cycles" else 1000), 6
+        ).tolist()
+        if known.any():
             fields[key] = seconds[0] if len(known) == 1 else seconds
     return fields
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from verdictmri.acquisition.echoes import as_one_echo_if_divided, lacks_b0s_by_unknown_te
 from verdictmri.acquisition.protocol import Protocol
 from verdictmri.errors import InputError, Problems, blaming, listing
 from verdictmri.io.bids.discovery import SeriesFiles
@@ -52,19 +53,24 @@ def read_series(files: SeriesFiles, sidecar: Sidecar, supplied: ProtocolFile | N
     with problems.gathering(), blaming(files.bvec):
         Protocol(bvals, bvecs)
     with problems.gathering(), blaming(files.sidecars[-1] if files.sidecars else files.image):
-        timed = Protocol(bvals, None, *timings.ms)
+        timed = Protocol(bvals, **timings.columns)
     problems.refuse_if_any()
 
     averages = None
     with blaming(files.image):
         if supplied and (timed.shells or not timings.sources[2]):
-            table = rows_for(supplied, files.entities.get("acq"))
+            table = rows_for(supplied, files.entities.get("acq"), timed)
             timings = fill_timings(timed, timings, table, supplied.name)
-            averages = stated_averages(Protocol(bvals, None, *timings.ms), table, supplied.name)
+            averages = stated_averages(Protocol(bvals, **timings.columns), table, supplied.name)
             if bvecs is None and supplied.lists_volumes and lists_these_volumes(table, timed):
                 bvecs = table.bvecs
-        small, big, te = timings.ms
-        protocol = Protocol(bvals, bvecs, small, big, te, averages=averages).rotated(bvec_to_scanner(image.grid.affine))
+        protocol = Protocol(bvals, bvecs, averages=averages, **timings.columns).rotated(
+            bvec_to_scanner(image.grid.affine)
+        )
+    if lacks_b0s_by_unknown_te(protocol):
+        protocol = as_one_echo_if_divided(protocol, image.read(np.flatnonzero(protocol.is_b0)))
+        if np.isfinite(protocol.te_ms).all():
+            notices.append(f"{files.image.name}: is divided by S0 already, so its echo time is only nominal.")
     derived = protocol.is_derived_trace
     if derived.any():
         notices.append(

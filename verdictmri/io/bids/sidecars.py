@@ -7,18 +7,34 @@ from typing import Any
 
 import numpy as np
 
+from verdictmri.acquisition.protocol import SETTINGS
 from verdictmri.acquisition.units import to_milliseconds
-from verdictmri.errors import InputError, Problems, listing
+from verdictmri.acquisition.waveforms import cycles_of
+from verdictmri.errors import InputError, Problems, blaming, listing
 from verdictmri.text import read_json
 
-# For δ, Δ and TE: the standard key first. QSIRecon writes LargeDelta.
-TIMING_KEYS = (("SmallDelta",), ("BigDelta", "LargeDelta"), ("EchoTime",))
+# For each of a protocol's settings: the standard key first. QSIRecon writes LargeDelta. BIDS has none for waveforms.
+SETTING_KEYS = (
+    ("SmallDelta",),
+    ("BigDelta", "LargeDelta"),
+    ("EchoTime",),
+    ("Cycles",),
+    ("RiseTime",),
+    ("RepetitionTime",),
+)
+CYCLES = SETTING_KEYS.index(("Cycles",))
+_LONGEST_TR, _LONGEST_RISE = 100, 0.02  # s; a larger number is in ms
 
 
 @dataclass(frozen=True)
 class Timings:
-    ms: np.ndarray  # δ, Δ and TE: (3, volumes), NaN where unknown
-    sources: tuple[str, ...]  # where each of the three came from; empty if from nowhere
+    ms: np.ndarray  # as `Protocol.settings`: (6, volumes), NaN where unknown
+    sources: tuple[str, ...]  # where each came from; empty if from nowhere
+
+    @property
+    def columns(self) -> dict[str, Any]:
+        """As arguments of `Protocol`."""
+        return dict(zip(SETTINGS, self.ms, strict=True))
 
 
 class Sidecar:
@@ -55,11 +71,11 @@ class Sidecar:
 
     @property
     def has_pulse_timings(self) -> bool:
-        return any(key in self._fields for keys in TIMING_KEYS[:2] for key in keys)
+        return any(key in self._fields for keys in SETTING_KEYS[:2] for key in keys)
 
     def timings(self, volumes: int, notices: list[str]) -> Timings:
-        ms, sources, problems = np.full((3, volumes), np.nan), ["", "", ""], Problems()
-        for index, keys in enumerate(TIMING_KEYS):
+        ms, sources, problems = np.full((len(SETTING_KEYS), volumes), np.nan), [""] * len(SETTING_KEYS), Problems()
+        for index, keys in enumerate(SETTING_KEYS):
             with problems.gathering():
                 given = {key: self._milliseconds(key, volumes, notices) for key in keys if key in self._fields}
                 for key, values in given.items():
@@ -67,6 +83,13 @@ class Sidecar:
                         found = " and ".join(f"{k} is {self._shown(k)} in {self._fields[k][1]}" for k in given)
                         raise InputError(f"{found}. Both name Δ: keep only the right one.")
                     ms[index], sources[index] = values, f"{key} in {self._fields[key][1].name}"
+        if "Waveform" in self._fields:
+            waveform, path = self._fields["Waveform"]
+            with problems.gathering(), blaming(path):
+                names = np.array(waveform if isinstance(waveform, list) else [waveform] * volumes, object)
+                if names.shape != (volumes,):
+                    raise InputError(f"Waveform has {names.size} values for {volumes} volumes. Give one, or one each.")
+                ms[CYCLES], sources[CYCLES] = cycles_of(names, ms[CYCLES]), f"Waveform in {path.name}"
         problems.refuse_if_any()
         return Timings(ms, tuple(sources))
 
@@ -88,6 +111,14 @@ class Sidecar:
                 f"{path}: {key} has {len(value)} values, but the image has {volumes} volumes. "
                 "Give one number, or one per volume."
             )
+        if key == "Cycles":
+            return np.broadcast_to(numbers, volumes)
+        if key == "RepetitionTime":
+            return np.broadcast_to(
+                np.where(numbers > 0, numbers * np.where(numbers < _LONGEST_TR, 1000, 1), np.nan), volumes
+            )
+        if key == "RiseTime":
+            return np.broadcast_to(numbers * np.where(numbers < _LONGEST_RISE, 1000, 1), volumes)
         if (numbers >= 1).any():
             notices.append(f"{path.name}: {key} is {self._shown(key)}, read as milliseconds; BIDS asks for seconds.")
         return np.broadcast_to(to_milliseconds(numbers), volumes)

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from verdictmri.acquisition.protocol import (
-    TIMING_SYMBOLS,
-    TIMING_TOLERANCES_MS,
+    SETTING_SYMBOLS,
+    SETTING_TOLERANCES,
     Protocol,
     Shell,
     protocol_columns,
@@ -15,9 +15,9 @@ from verdictmri.acquisition.protocol import (
     same_shell,
 )
 from verdictmri.errors import InputError, blaming, listing
-from verdictmri.io.bids.sidecars import Timings
+from verdictmri.io.bids.sidecars import CYCLES, Timings
 
-_TOLERANCES = np.array(TIMING_TOLERANCES_MS)
+_TOLERANCES = np.array(SETTING_TOLERANCES)
 
 
 @dataclass(frozen=True)
@@ -40,13 +40,24 @@ class ProtocolFile:
         return cls(f"the preset {source}" if is_preset else Path(source).name, protocol, lists_volumes, columns.acq)
 
 
-def rows_for(supplied: ProtocolFile, acq: str | None) -> Protocol:
+def rows_for(supplied: ProtocolFile, acq: str | None, series: Protocol) -> Protocol:
     if supplied.acq is None:
-        return supplied.protocol
+        return _rows_of_one_waveform(supplied.protocol, series)
     rows = supplied.acq == acq if (supplied.acq == acq).any() else supplied.acq == ""
     if not rows.any():
         raise InputError(f"{supplied.name} has no row for acq '{acq or ''}', only {listing(np.unique(supplied.acq))}.")
     return supplied.protocol.select(rows)
+
+
+def _rows_of_one_waveform(table: Protocol, series: Protocol) -> Protocol:
+    """Waveforms share b-values, so a series is taken to be the one that has just its own. Else, the whole table."""
+    kinds = np.unique(np.nan_to_num(table.settings[:5]), axis=1, return_inverse=True)[1]
+    matches = []
+    for rows in (kinds == kind for kind in np.unique(kinds[~table.is_b0])):
+        same = same_b(table.bvals[rows & ~table.is_b0, None], series.bvals[~series.is_b0])
+        if same.any(axis=0).all() and same.any(axis=1).all():
+            matches.append(rows)
+    return table.select(matches[0]) if table.oscillates and len(matches) == 1 else table
 
 
 def lists_these_volumes(table: Protocol, series: Protocol) -> bool:
@@ -56,25 +67,26 @@ def lists_these_volumes(table: Protocol, series: Protocol) -> bool:
 def fill_timings(series: Protocol, own: Timings, table: Protocol, name: str) -> Timings:
     """`series` holds the b-values and the timings `own`, from the sidecars; `table` is called `name`."""
     if lists_these_volumes(table, series):
-        offered = table.timings
+        offered = table.settings
     else:
         offered = np.full_like(own.ms, np.nan)
         for shell in series.shells:
-            offered[:, shell.volumes] = np.array(_matching_shell(shell, table, name).timings)[:, None]
+            offered[:, shell.volumes] = np.array(_matching_shell(shell, table, name).settings)[:, None]
         for timing in offered:
             _give_to_b0s(timing, series.is_b0)
-    clash = np.abs(offered - series.timings) > _TOLERANCES[:, None]
-    clash[:2, series.is_b0] = False
+    clash = np.abs(offered - series.settings) > _TOLERANCES[:, None]
+    clash[np.array(SETTING_SYMBOLS) != "TE"] &= ~series.is_b0  # a b0 has no gradients
     if clash.any():
         timing, volume = np.argwhere(clash)[0]
+        unit = "" if timing == CYCLES else " ms"
         raise InputError(
-            f"At b = {series.bvals[volume]:g}, {TIMING_SYMBOLS[timing]} is {offered[timing, volume]:g} ms in {name} "
-            f"but {series.timings[timing, volume]:g} ms by {own.sources[timing]}. Correct the one that is wrong."
+            f"At b = {series.bvals[volume]:g}, {SETTING_SYMBOLS[timing]} is {offered[timing, volume]:g}{unit} in "
+            f"{name} but {series.settings[timing, volume]:g}{unit} by {own.sources[timing]}. Correct the wrong one."
         )
     sources = tuple(
         source or name * bool(np.isfinite(row).any()) for source, row in zip(own.sources, offered, strict=True)
     )
-    return Timings(np.where(np.isnan(series.timings), offered, series.timings), sources)
+    return Timings(np.where(np.isnan(series.settings), offered, series.settings), sources)
 
 
 def stated_averages(series: Protocol, table: Protocol, name: str) -> np.ndarray:

@@ -66,11 +66,12 @@ def estimate_scatter(
     neighbours = np.where(inside[beside, None], table.rows(beside), np.nan)
     if gain is not None:
         rows, neighbours = rows / gain[sample, None], neighbours / gain[sample, None]
-    labels, groups = echo_labels(protocol), volume_groups(protocol)
+    groups = volume_groups(protocol)
     sigma = np.zeros(protocol.series_count)
     for series in np.unique(protocol.series[~protocol.is_b0]):
         own = protocol.series == series
-        sets = [v for v in groups if own[v[0]] and (len(v) > 1 or not protocol.is_b0[v[0]])]
+        # A single b0 shows no noise, and nor do b0s that were all set to 1.
+        sets = [v for v in groups if own[v[0]] and (not protocol.is_b0[v[0]] or np.ptp(rows[:, v], axis=1).any())]
         cancelling = [contrasts(protocol.bvecs[volumes]) for volumes in sets]
         # b0s alone will not do: they also carry pulsation, and are sometimes copies of one another.
         well_sampled = any(
@@ -82,8 +83,7 @@ def estimate_scatter(
                 ways = _residuals(rows, neighbours, volumes, matrix, leaky=order < _FULL_ORDER)
                 found = (_estimate(residuals * ratio[volumes].mean(), level) for residuals, level in ways)
                 estimates += sorted(found, key=lambda estimate: estimate.upper)[:1]
-        for label in [] if well_sampled else np.unique(labels[own]):
-            volumes = np.flatnonzero(own & (labels == label))
+        for volumes in [] if well_sampled else _decays(protocol, own):
             if (matrix := _decay_contrasts(protocol.stated_bvals[volumes])).size:
                 scale = np.linalg.norm(matrix / ratio[volumes, None], axis=0)
                 estimates.append(_estimate(rows[:, volumes] @ (matrix / scale), rows[:, volumes].mean(axis=1)))
@@ -105,6 +105,15 @@ def contrasts(directions: np.ndarray) -> tuple[np.ndarray, int]:
         if matrix.shape[1] >= len(directions) / 4:
             break
     return matrix, order
+
+
+def _decays(protocol: Protocol, chosen: np.ndarray) -> Iterator[np.ndarray]:
+    """Sets of the chosen volumes that differ only in b, each with the b0s of its echo time."""
+    labels = echo_labels(protocol)
+    kinds = np.unique(np.nan_to_num([labels, *protocol.settings]), axis=1, return_inverse=True)[1]
+    for kind in np.unique(kinds[chosen & ~protocol.is_b0]):
+        label = labels[kinds == kind][0]
+        yield np.flatnonzero(chosen & (labels == label) & ((kinds == kind) | protocol.is_b0))
 
 
 def _decay_contrasts(b: np.ndarray) -> np.ndarray:

@@ -16,7 +16,7 @@ from verdictmri.models.signal_model import SignalModel
 from verdictmri.pipeline import Pipeline
 from verdictmri.report.scan import Images, scan_page
 from verdictmri.workflows.preparation import Prepared, scan_notices
-from verdictmri.workflows.quality import SHELL_COLUMNS, measured_and_fitted, shares_at_a_bound
+from verdictmri.workflows.quality import measured_and_fitted, shares_at_a_bound, shell_rows
 
 _CLINICAL_B = 1500.0
 
@@ -50,8 +50,8 @@ def scan_report(
         adc_b=adc_b,
         at_a_bound=shares_at_a_bound(model, maps, fitted),
         notices=scan_notices(scan, model) + prepared.notices,
-        shells=(SHELL_COLUMNS.values(), [[shell[key] for key in SHELL_COLUMNS] for shell in sidecar["Shells"]]),
-        series=[[one.name, *(source or "not given" for source in one.timing_sources)] for one in scan.series],
+        shells=shell_rows(sidecar["Shells"]),
+        series=[[one.name, *(source or "not given" for source in one.timing_sources[:3])] for one in scan.series],
         motion=[
             [one.name, alignment.status, *alignment.size(grid)]
             for one, alignment in zip(scan.series, prepared.assembled.alignments, strict=False)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from verdictmri.acquisition.protocol import SHELL_TIMING_KEYS, same_shell
+from verdictmri.acquisition.protocol import SHELL_KEYS, same_shell
 from verdictmri.errors import InputError
 from verdictmri.io.regions import read_regions
 from verdictmri.io.results import Result
@@ -68,7 +68,7 @@ def _making(result: Result) -> dict[str, Any]:
 
 class _StoredShell(NamedTuple):
     b: float
-    timings: tuple[float, ...]
+    settings: tuple[float, ...]
     volumes: int
 
 
@@ -77,10 +77,7 @@ def _same_protocol(ours: dict[str, Any], theirs: dict[str, Any]) -> bool:
 
     def shells(sidecar: dict[str, Any]) -> list[_StoredShell]:
         rows = sidecar.get("Shells", []) + sidecar.get("LowShells", [])
-        return [
-            _StoredShell(row["B"], tuple(row.get(key) or 0 for key in SHELL_TIMING_KEYS), row["Volumes"])
-            for row in rows
-        ]
+        return [_StoredShell(row["B"], tuple(row.get(key) or 0 for key in SHELL_KEYS), row["Volumes"]) for row in rows]
 
     first, second = shells(ours), shells(theirs)
     return len(first) == len(second) and all(
