@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from verdictmri.acquisition.protocol import Protocol
-from verdictmri.fitting.base import MODEST_CHANGE, CompartmentFitter
+from verdictmri.fitting.base import CompartmentFitter
 from verdictmri.fitting.small_systems import columns, solve_positive
 from verdictmri.models.equation import SignalEquation, Values
 from verdictmri.models.normalisation import Voxels
@@ -27,6 +27,7 @@ _MAX_STEPS = 200
 class AmicoFitter(CompartmentFitter):
     def __init__(self, model: SignalModel, protocol: Protocol, like: Tensor) -> None:
         super().__init__(model, protocol, like)
+        self.is_loose = True  # the mean of a compartment's atoms only stands for their mixture
         exact = like.double()
         equation, atoms = SignalEquation(model, self.normaliser.weighted, exact), []
         self._grids: list[Values] = []  # for each compartment, the parameters of each of its atoms
@@ -51,14 +52,6 @@ class AmicoFitter(CompartmentFitter):
 
     def chunk_size(self) -> int:
         return super().chunk_size() * (1 if self.like.is_cuda else 2)
-
-    def modest_changes(self, values: Values, predicted: Tensor) -> list[Tensor]:
-        """Also of the other parameters, since the mean of a compartment's atoms only stands for their mixture."""
-        changes = super().modest_changes(values, predicted)
-        for parameter in (parameter for parameter in self.model.parameters if parameter.is_free):
-            lower = (values[parameter.name] - MODEST_CHANGE * (parameter.high - parameter.low)).clamp_min(parameter.low)
-            changes.append((self.equation(values | {parameter.name: lower}) - predicted) / MODEST_CHANGE)
-        return changes
 
     def estimate(self, voxels: Voxels) -> Values:
         data = torch.addmm(self._b0_part, self._project, voxels.as_plain().signal.T.double())

@@ -15,13 +15,14 @@ from verdictmri.models.equation import SignalEquation, Values, derived_maps
 from verdictmri.models.noise import NoiseLevels
 from verdictmri.models.normalisation import Normaliser, Voxels
 from verdictmri.models.shapes.sphere import smallest_radius
+from verdictmri.models.shell_summary import ShellSummary
 from verdictmri.models.signal_model import SignalModel
 from verdictmri.runtime import chunks, in_threads, progress
 
 # Gives some voxels' raw signals, and their noise.
 Source = Callable[[slice], tuple[Tensor, NoiseLevels]]
 
-MODEST_CHANGE = 0.1  # of a parameter's range
+_MODEST_CHANGE = 0.1  # of a parameter's range
 
 
 class Fitter(ABC):
@@ -83,6 +84,9 @@ class CompartmentFitter(Fitter):
         super().__init__(model, protocol, like)
         self.normaliser = Normaliser(model, protocol, like)
         self.equation = SignalEquation(model, self.normaliser.weighted, like)
+        self._shells = ShellSummary(self.normaliser.weighted, like)
+        # Whether the other scalars, too, lie far from any one solution: without an axis, several trade off freely.
+        self.is_loose = not model.has_axis and sum(parameter.is_free for parameter in model.parameters) > 2
         self.smallest_radius = 0.0
         if model.cells:
             fastest = model.extremes(model.cells.arguments["diffusivity"])[1]
@@ -122,30 +126,37 @@ class CompartmentFitter(Fitter):
         usable = raw.sum(1).isfinite() & self.normaliser.has_b0s(raw)
         raw[(~usable).nonzero()[:, 0]] = 1
         voxels = self.normaliser(raw, levels)
+        if self.model.is_powder_average:
+            voxels = voxels._replace(signal=(self._shells.members.T @ self._shells.mean(voxels.signal).T).T)
         return raw, self._with_true_s0(voxels, self._b0_equation) if self._b0_equation else voxels, usable
 
     def _misfit_maps(self, values: Values, voxels: Voxels, were_fitted: bool) -> tuple[Values, Tensor]:
         """The misfit of the model rather than of the fitter, and which voxels it leaves usable.
 
         A network's or a posterior's mean of several solutions fits worse than any of them, by no fault of the model.
-        So what `modest_changes` would remove does not count. Voxels that were not fitted have only those as unknowns.
+        So what `_modest_changes` would remove does not count. Voxels that were not fitted have only those as unknowns.
         """
         predicted = self.equation.scaled(values, voxels.signal)
         misfit = Misfit(voxels, predicted, self.normaliser.b0_sharing)
-        changes = [] if were_fitted and self.minimises_misfit else self.modest_changes(values, predicted)
-        chi2 = misfit.chi2_after(changes, MODEST_CHANGE) if changes else misfit.chi2()
+        changes = [] if were_fitted and self.minimises_misfit else self._modest_changes(values, predicted)
+        chi2 = misfit.chi2_after(changes, _MODEST_CHANGE) if changes else misfit.chi2()
         unknowns = self.model.unknowns if were_fitted else len(changes) + self.model.fits_s0
-        maps = goodness_of_fit(chi2, predicted.shape[1], unknowns)
-        maps["unexplained"] = maps["chi2"] > highest_explained_misfit(voxels.noise, unknowns)
+        count = len(self._shells.members) if self.model.is_powder_average else predicted.shape[1]
+        maps = goodness_of_fit(chi2, count, unknowns)
+        maps["unexplained"] = maps["chi2"] > highest_explained_misfit(voxels.noise, count, unknowns)
         return maps, chi2.isfinite() & ~has_dropouts(voxels.signal, predicted, voxels.noise)
 
-    def modest_changes(self, values: Values, predicted: Tensor) -> list[Tensor]:
+    def _modest_changes(self, values: Values, predicted: Tensor) -> list[Tensor]:
         """Of the signal, towards each compartment but one: the fractions sum to 1, so that one follows."""
         others = sorted(self.model.compartments, key=lambda one: not one.shape.is_oriented)[1:]
         alone = [self.equation.if_alone(compartment, values) for compartment in others]
-        if self.model.fits_s0:
-            alone = [signal * values["s0"][:, None] for signal in alone]
-        return [signal - predicted for signal in alone]
+        scale = values["s0"][:, None] if self.model.fits_s0 else 1
+        changes = [signal * scale - predicted for signal in alone]
+        for parameter in (parameter for parameter in self.model.parameters if parameter.is_free and self.is_loose):
+            value = values[parameter.name]
+            lower = (value - _MODEST_CHANGE * (parameter.high - parameter.low)).maximum((value + parameter.low) / 2)
+            changes.append((self.equation(values | {parameter.name: lower}) * scale - predicted) / _MODEST_CHANGE)
+        return changes
 
     def _with_true_s0(self, voxels: Voxels, b0_equation: SignalEquation) -> Voxels:
         """Signals that were divided by a weighted b0, times the attenuation of that b0 which their own fit predicts."""

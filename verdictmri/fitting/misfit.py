@@ -66,14 +66,14 @@ def goodness_of_fit(chi2: Tensor, volumes: int, unknowns: int) -> dict[str, Tens
     return {"chi2": chi2 / max(volumes - unknowns, 1), "bic": chi2 + unknowns * math.log(volumes)}
 
 
-def highest_explained_misfit(sigma: Tensor, unknowns: int) -> Tensor:
+def highest_explained_misfit(sigma: Tensor, measurements: int, unknowns: int) -> Tensor:
     """The reduced misfit above which a voxel is flagged; `sigma` is (voxels, volumes), in units of S0.
 
     It is twice what noise passes in one voxel of 1,000, since σ is an estimate. It rises where the noise is so low that
     a negligible misfit would pass it.
     """
-    freedom = max(sigma.shape[1] - unknowns, 1)
-    precision = sigma.clamp_min(SMALLEST_NOISE).reciprocal_().square_().mean(1)
+    freedom = max(measurements - unknowns, 1)
+    precision = sigma.clamp_min(SMALLEST_NOISE).reciprocal_().square_().sum(1) / measurements
     return 2 * chdtri(freedom, 1e-3) / freedom * (1 + _NEGLIGIBLE_MISFIT**2 * precision)
 
 

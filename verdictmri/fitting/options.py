@@ -80,7 +80,7 @@ class FitOptions:
 
     def require_fit(self, model: SignalModel) -> None:
         if reason := self.refusal(model):
-            able = listing(name for name in builtin.NAMES if not self.refusal(builtin.load(name)))
+            able = listing((name for name in builtin.NAMES if not self.refusal(builtin.load(name))), 20)
             fitter = self.recipe.architecture if self.method == "dl" else self.method
             raise InputError(f"{fitter} cannot fit {model.name}: {reason}. It fits the signal models {able}.")
 

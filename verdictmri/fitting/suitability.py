@@ -10,6 +10,8 @@ def amico_refusal(model: SignalModel) -> str | None:
         return reason
     if model.fits_s0:
         return "its dictionary is for signals that are divided by their b0, but this model fits S0. Use nlls or dl"
+    if model.is_powder_average:
+        return "its penalty decides between compartments whose mean signals are so alike. Use dl or nlls"
     if (bounded := model.bounded_fraction) and bounded.high > 0:
         return f"it solves for the fractions without bounds, so {bounded.name} can only be fixed at 0"
     return None
@@ -40,8 +42,8 @@ def steady_compartment(model: SignalModel) -> Compartment | None:
 def _grid_refusal(model: SignalModel) -> str | None:
     if model.has_axis:
         return _TOO_MANY
-    if model.has_relaxation:
-        return "it needs a signal that is a plain sum of the compartments, without T2. Use nlls or dl"
+    if model.has_relaxation or model.exchange:
+        return "it needs a plain sum of the compartments, without T2, T1 or exchange. Use nlls or dl"
     free = [parameter for compartment in model.compartments for parameter in model.free_in(compartment)]
     if len(free) > len(set(free)) or any(parameter.share_of for parameter in free):
         return "it needs compartments that do not share or bound one another's parameters. Use nlls or dl"

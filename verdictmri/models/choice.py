@@ -29,7 +29,7 @@ def load_model(source: str | os.PathLike[str]) -> SignalModel:
 
 @dataclass(frozen=True)
 class ModelChoice:
-    model: SignalModel | None = None  # by default, the one that suits the protocol's directions
+    model: SignalModel | None = None  # by default, the one that suits the protocol's gradients
     fix: Mapping[str, float] = field(default_factory=dict)
     bounds: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     b_range: tuple[float, float] | None = None
@@ -42,7 +42,7 @@ class ModelChoice:
 
     def model_for(self, protocol: Protocol) -> SignalModel:
         usual = builtin.WITH_AXIS if protocol.supports_axis else builtin.WITHOUT_AXIS
-        return self.applied_to(self.model or builtin.load(usual))
+        return self.applied_to(self.model or builtin.load(builtin.OSCILLATING if protocol.oscillates else usual))
 
     def applied_to(self, model: SignalModel) -> SignalModel:
         """`fix` holds a parameter, which keeps its map. `bounds` on a constant frees it."""

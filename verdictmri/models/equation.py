@@ -9,6 +9,7 @@ from torch import Tensor
 
 from verdictmri.acquisition.protocol import Protocol
 from verdictmri.models.axes import axis_maps
+from verdictmri.models.exchange import exchange_time, two_pools
 from verdictmri.models.interpolation import Series
 from verdictmri.models.parameters import Value
 from verdictmri.models.shapes.base import Weighting
@@ -23,6 +24,8 @@ class Equation(ABC):
 
     model: SignalModel
     te_ms: Value
+    tr_ms: Value
+    exchange_time: Value
 
     @abstractmethod
     def weighting(self, compartment: Compartment, values: Mapping[str, Value]) -> Weighting: ...
@@ -38,17 +41,27 @@ class Equation(ABC):
         return compartment.shape.signal(self.weighting(compartment, values), **arguments)
 
     def total(self, values: Mapping[str, Value]) -> Value:
-        """S/S0 = Σ f e^(−TE/T2) E. Where the data are divided by a b0 of each echo time, so is this."""
-        known, shares = self.model.with_constants(values), []
+        """S/S0 = Σ f (1 − e^(−TR/T1)) e^(−TE/T2) E. Where the data are divided by their b0s, so is this."""
+        known, shares = self.model.with_constants(values), {}
         for compartment in self.model.compartments:
             share = known[compartment.fraction]
-            shares.append(share * (-self.te_ms / known[compartment.t2]).exp() if compartment.t2 else share)
+            if compartment.t2:
+                share = share * (-self.te_ms / known[compartment.t2]).exp()
+            if compartment.t1:
+                share = share * (1 - (-self.tr_ms / known[compartment.t1]).exp())
+            shares[compartment.fraction] = share
         if self.model.has_relaxation and not self.model.fits_s0:
-            b0 = sum(shares)
-            shares = [share / b0 for share in shares]
+            b0 = sum(shares.values())
+            shares = {name: share / b0 for name, share in shares.items()}
 
-        isotropic, oriented = [], []
-        for share, compartment in zip(shares, self.model.compartments, strict=True):
+        isotropic, oriented, pools = [], [], self.model.exchange
+        if pools:
+            inner, outer = (shares[pool.fraction] for pool in pools)
+            inner_signal, outer_signal = (self.attenuation(pool, values) for pool in pools)
+            leaving = self.exchange_time / known[str(pools[0].lifetime)]
+            isotropic.append(two_pools(inner, outer, inner_signal, outer_signal, leaving))
+        for compartment in (one for one in self.model.compartments if one not in (pools or ())):
+            share = shares[compartment.fraction]
             if compartment.shape.is_oriented:
                 oriented.append(self.for_each_volume(share) * self.attenuation(compartment, values))
             else:
@@ -68,11 +81,13 @@ class SignalEquation(Equation):
     def __init__(self, model: SignalModel, protocol: Protocol, like: Tensor) -> None:
         self.model, self.volumes = model, len(protocol)
         b = protocol.stated_bvals / 1000 if model.fits_s0 else protocol.b
-        _, first, of_volume = np.unique(np.nan_to_num([b, *protocol.timings]), True, True, axis=1)
+        _, first, of_volume = np.unique(np.nan_to_num([b, *protocol.settings]), True, True, axis=1)
         distinct = protocol.select(first)
         self._of_volume = torch.from_numpy(of_volume).to(like.device)
         self._b, self._distinct_b = like.new_tensor(b)[:, None], like.new_tensor(b[first])[:, None]
-        self._directions, self.te_ms = like.new_tensor(protocol.bvecs), like.new_tensor(distinct.te_ms)[:, None]
+        self._directions = like.new_tensor(protocol.bvecs)
+        times = (distinct.te_ms, distinct.tr_ms, exchange_time(distinct))
+        self.te_ms, self.tr_ms, self.exchange_time = (like.new_tensor(time)[:, None] for time in times)
         error = 1e-9 if like.dtype == torch.float64 else 2e-6
         self._series = {one.fraction: Series.of(model, one, distinct, error) for one in model.compartments}
         self._coefficients = {name: like.new_tensor(s.coefficients) for name, s in self._series.items() if s}

@@ -7,13 +7,24 @@ from pathlib import Path
 from typing import Any
 
 from verdictmri.errors import InputError, blaming, listing
-from verdictmri.models.parameters import DIFFUSIVITY, FRACTION, OTHER_MAPS, T2, Kind, Parameter
+from verdictmri.models.parameters import DIFFUSIVITY, FRACTION, LIFETIME, OTHER_MAPS, T1, T2, Kind, Parameter
 from verdictmri.models.shapes import SHAPES
-from verdictmri.models.signal_model import Compartment, SignalModel, label_of
+from verdictmri.models.signal_model import OPTIONAL_KEYS, Compartment, SignalModel, label_of
 from verdictmri.text import read_text, require_content
 
 MAX_BYTES, MAX_COMPARTMENTS, MAX_UNKNOWNS = 64 << 10, 8, 16
-_KEYS = ("name", "description", "source", "scaling", "main", "log_linear", "compartment", "parameters", "details")
+_KEYS = (
+    "name",
+    "description",
+    "source",
+    "scaling",
+    "main",
+    "log_linear",
+    "powder_average",
+    "compartment",
+    "parameters",
+    "details",
+)
 _DETAILS = ("description", "display", "scale", "below", "map")
 _NAME, _MODEL_NAME = "[A-Za-z][A-Za-z0-9_]{0,23}", "[A-Za-z0-9][A-Za-z0-9_.-]{0,39}"
 _WIDE_RANGE = 50  # a diffusivity whose bounds differ by this factor is on a log scale, unless the file says otherwise
@@ -60,6 +71,7 @@ def model_from(content: dict[str, Any]) -> SignalModel:
         main_map="",
         source=_text("source", content.get("source", "")),
         is_log_linear=_flag("log_linear", content.get("log_linear", False)),
+        is_powder_average=_flag("powder_average", content.get("powder_average", False)),
     )
     require_consistent(model)
     if (main := content.get("main", model.free[0])) not in tuple(model.bounds):
@@ -78,11 +90,11 @@ def content_of(model: SignalModel) -> dict[str, Any]:
         own |= {"scale": "log" if p.on_log_scale else "linear"}
         details[p.name] = {key: value for key, value in own.items() if value} | {"map": p.has_map}
     compartments = [
-        {"fraction": one.fraction, "shape": one.shape_name} | one.arguments | ({"t2": one.t2} if one.t2 else {})
-        for one in model.compartments
+        {"fraction": one.fraction, "shape": one.shape_name} | one.arguments | one.options for one in model.compartments
     ]
     heading = {"name": model.name, "description": model.description, "source": model.source, "scaling": model.scaling}
     heading_too = {"main": model.main_map, "log_linear": model.is_log_linear}
+    heading_too |= {"powder_average": True} if model.is_powder_average else {}
     return heading | heading_too | {"compartment": compartments, "parameters": values, "details": details}
 
 
@@ -112,19 +124,35 @@ def require_consistent(model: SignalModel) -> None:
             target = model.all_parameters.get(other)
             if not target or target is parameter or target.share_of or target.kind.unit != parameter.kind.unit:
                 raise InputError(f"{parameter.name} is bounded by {other!r}. Name a plain parameter of the same unit.")
+    _require_one_exchange(model)
+    if model.is_powder_average and model.has_axis:
+        raise InputError("powder_average needs shapes without an axis. Give astrosticks for sticks.")
     is_one_ball = [one.shape_name for one in model.compartments] == ["ball"] and len(model.parameters) == 1
     if model.is_log_linear and not (is_one_ball and model.fits_s0 and not model.has_relaxation):
         raise InputError('log_linear needs scaling = "s0" and a single ball with a free diffusivity.')
+
+
+def _require_one_exchange(model: SignalModel) -> None:
+    leaking = [one for one in model.compartments if one.lifetime or one.exchanges_with]
+    if not leaking:
+        return
+    inner, outer = model.exchange or (leaking[0], leaking[0])
+    if len(leaking) > 1 or inner is outer or not inner.lifetime:
+        raise InputError("Give one compartment both a lifetime and exchanges_with, which names another's fraction.")
+    if not {inner.shape_name, outer.shape_name} <= {"sphere", "ball", "dot"}:
+        raise InputError("exchanges_with: water can pass only between spheres, balls and dots.")
+    if (inner.t2, inner.t1) != (outer.t2, outer.t1):
+        raise InputError("exchanges_with: the two compartments must share their t2 and t1, or have none.")
 
 
 def _compartment(where: str, entry: Any) -> Compartment:
     entry = _table(where, entry)
     if not isinstance(shape := entry.get("shape"), str) or shape not in SHAPES:
         raise InputError(f"{where}: shape is {shape!r}. Choose from: {', '.join(SHAPES)}.")
-    _require_known(f"{where} ({shape})", entry, ("fraction", "shape", *SHAPES[shape].arguments, "t2"))
+    _require_known(f"{where} ({shape})", entry, ("fraction", "shape", *SHAPES[shape].arguments, *OPTIONAL_KEYS))
     arguments = {key: _word(f"{where}: {key}", entry.get(key), _NAME) for key in SHAPES[shape].arguments}
-    t2 = _word(f"{where}: t2", entry["t2"], _NAME) if "t2" in entry else None
-    return Compartment(_word(f"{where}: fraction", entry.get("fraction"), _NAME), shape, arguments, t2)
+    options = {key: _word(f"{where}: {key}", entry[key], _NAME) for key in OPTIONAL_KEYS if key in entry}
+    return Compartment(_word(f"{where}: fraction", entry.get("fraction"), _NAME), shape, arguments, **options)
 
 
 def _parameters(
@@ -135,7 +163,8 @@ def _parameters(
         shape = compartment.shape
         uses: list[tuple[str, str, Kind]] = [(compartment.fraction, "", FRACTION)]
         uses += [(name, argument, shape.arguments[argument]) for argument, name in compartment.arguments.items()]
-        uses += [(compartment.t2, "", T2)] if compartment.t2 else []
+        times = ((compartment.t2, T2), (compartment.t1, T1), (compartment.lifetime, LIFETIME))
+        uses += [(name, "", kind) for name, kind in times if name]
         for name, argument, kind in uses:
             if name in found and (kind is FRACTION or found[name].kind.unit != kind.unit):
                 raise InputError(f"{name} names two different things. Only arguments of one unit can share a name.")

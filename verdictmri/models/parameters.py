@@ -41,6 +41,8 @@ DIFFUSIVITY = Kind("Diffusivity", DIFFUSIVITY_UNIT, 0.02, 1000.0)
 # Only its ratio to the radius squared shows in the signal.
 RESTRICTED_DIFFUSIVITY = Kind("Diffusivity", DIFFUSIVITY_UNIT, 0.02, 5.0, floor=0.01, searched_in_log=True)
 T2 = Kind("T2", "ms", 1.0, 10_000.0, floor=1.0)
+T1 = Kind("T1", "ms", 10.0, 10_000.0, floor=1.0)
+LIFETIME = Kind("Lifetime of water", "ms", 5.0, 1e6, floor=1.0, searched_in_log=True)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from verdictmri.acquisition.protocol import B0_THRESHOLD, DIRECTIONS_FOR_AN_AXIS, Protocol
+from verdictmri.acquisition.echoes import TE_TOLERANCE_MS
+from verdictmri.acquisition.protocol import B0_THRESHOLD, DIRECTIONS_FOR_AN_AXIS, Protocol, Shell
 from verdictmri.errors import InputError, Problems, listing
 from verdictmri.models import builtin
 from verdictmri.models.scaling import Scaling, fitted_volumes, log_linear_groups
@@ -23,7 +24,7 @@ def require_support(protocol: Protocol, model: SignalModel) -> None:
     if model.needs_timings and not protocol.has_timings:
         raise InputError(f"{model.name} needs δ and Δ for every shell: give small_delta_ms and big_delta_ms.")
     if model.has_relaxation:
-        _require_echo_times(model, protocol)
+        _require_relaxation_times(model, protocol)
     fitted, problems = fitted_volumes(model, protocol)[1], Problems()
     for requirement in (_require_both_regimes, _require_shells, _require_directions):
         with problems.gathering():
@@ -33,21 +34,29 @@ def require_support(protocol: Protocol, model: SignalModel) -> None:
     problems.refuse_if_any()
 
 
-def _require_echo_times(model: SignalModel, protocol: Protocol) -> None:
-    if np.isnan(protocol.te_ms).any():
-        raise InputError(f"{model.name} has a T2, so it needs the echo time of every volume (EchoTime, or te_ms).")
-    free = [one.t2 for one in model.compartments if one.t2 and model[one.t2].is_free]
-    if free and np.ptp(protocol.te_ms) < 5:
-        raise InputError(f"{model.name} needs several echo times to fit {listing(dict.fromkeys(free))}. Or fix it.")
+def _require_relaxation_times(model: SignalModel, protocol: Protocol) -> None:
+    t2s, t1s = ({getattr(one, key) for one in model.compartments} - {None} for key in ("t2", "t1"))
+    for names, times, what, keys in (
+        (t2s, protocol.te_ms, "echo time", "EchoTime, or te_ms"),
+        (t1s, protocol.tr_ms, "repetition time", "RepetitionTime, or tr_ms"),
+    ):
+        if names and np.isnan(times).any():
+            raise InputError(
+                f"{model.name} has {listing(sorted(names))}, so it needs the {what} of every volume ({keys})."
+            )
+        if (free := sorted(name for name in names if model[name].is_free)) and np.ptp(times) < 0.05 * times.min():
+            raise InputError(f"{model.name} needs several {what}s to fit {listing(free)}. Or fix it.")
+    if model.fits_s0 and not t2s and np.ptp(protocol.te_ms) > TE_TOLERANCE_MS:
+        raise InputError(f"{model.name} fits S0 and T1, so with several echo times it needs a t2 too.")
 
 
 def _require_shells(model: SignalModel, fitted: Protocol) -> None:
-    def weighting(shell_b: float, small_delta: float, big_delta: float, te: float) -> tuple[float, ...]:
-        pulses = (small_delta, big_delta) if model.needs_timings else ()
-        nominal_b = round(shell_b, -1) if shell_b > B0_THRESHOLD else shell_b
-        return tuple(np.nan_to_num([nominal_b, *pulses, te if model.has_relaxation else 0]))
+    def weighting(shell: Shell) -> tuple[float, ...]:
+        pulses = (shell.small_delta_ms, shell.big_delta_ms, shell.cycles) if model.needs_timings else ()
+        nominal_b = round(shell.b, -1) if shell.b > B0_THRESHOLD else shell.b
+        return tuple(np.nan_to_num([nominal_b, *pulses, shell.te_ms if model.has_relaxation else 0, shell.tr_ms]))
 
-    count = len({weighting(shell.b, *shell.timings) for shell in fitted.shells})
+    count = len(set(map(weighting, fitted.shells)))
     # The directions give the axis, and anisotropy tells of one more unknown. Every other one needs a shell.
     needed = model.unknowns - 3 if model.has_axis else model.unknowns
     lacks_high_b = model.needs_timings and fitted.bvals.max() < 0.95 * _B_FOR_RESTRICTION

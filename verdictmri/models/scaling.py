@@ -1,6 +1,6 @@
 """How a model's signal meets the data: which volumes are fitted, and which b0s each is divided by first."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -12,6 +12,11 @@ from verdictmri.models.signal_model import SignalModel
 
 def as_seen(model: SignalModel, protocol: Protocol) -> Protocol:
     """A model that fits S0 takes every b-value as stated, 0 too, and tells shells apart only by what it depends on."""
+    protocol = (
+        protocol
+        if model.has_t1 or np.isnan(protocol.tr_ms).all()
+        else replace(protocol, tr_ms=np.full(len(protocol), np.nan))
+    )
     if not model.fits_s0:
         return protocol
     return protocol.with_b0s_as_shells(model.needs_timings, model.needs_timings or model.has_relaxation, model.has_axis)
@@ -52,7 +57,8 @@ class Scaling:
                 is_b0 = protocol.is_b0 if model.needs_timings else protocol.stated_bvals <= 1.05 * fitted.bvals.min()
             echoes = find_echoes(protocol, is_b0, is_fitted)
             if model.has_relaxation and is_b0.any():
-                first = np.flatnonzero(is_b0 & (protocol.te_ms == protocol.te_ms[is_b0].min()))
+                echo_times = np.nan_to_num(protocol.te_ms)
+                first = np.flatnonzero(is_b0 & (echo_times == echo_times[is_b0].min()))
                 echoes = [Echo(echo.series, echo.volumes, first) for echo in echoes]
         Problems(_lack_of_b0s(echo, protocol) for echo in echoes if not len(echo.b0s)).refuse_if_any()
         return cls(volumes, fitted, echoes)
@@ -71,7 +77,8 @@ def _lack_of_b0s(echo: Echo, protocol: Protocol) -> str:
     shells = listing(shell for shell in protocol.shells if np.isin(shell.volumes, echo.volumes).any())
     remedy = "Add it, or leave the shell out."
     if np.isnan(protocol.te_ms[echo.volumes[0]]):
-        remedy = "The echo time is unknown: give it for every volume (EchoTime, or te_ms)."
+        remedy = "The echo time is unknown: give it for every volume (EchoTime, or te_ms). Signals that are "
+        remedy += "divided by S0 need none, but they need one b0 that is 1."
     return f"{shells} has no b0 of its own echo time, so its T2 decay cannot be divided out. {remedy}"
 
 

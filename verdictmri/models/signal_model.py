@@ -10,6 +10,7 @@ from verdictmri.models.shapes import SHAPES
 from verdictmri.models.shapes.base import Shape
 
 FASTEST_WATER = 3.05  # µm²/ms; only flowing blood seems faster
+OPTIONAL_KEYS = ("t2", "t1", "lifetime", "exchanges_with")
 
 
 def label_of(name: str) -> str:
@@ -23,6 +24,14 @@ class Compartment:
     shape_name: str
     arguments: dict[str, str]  # for each argument of the shape, the name of its parameter
     t2: str | None = None
+    t1: str | None = None
+    lifetime: str | None = None  # of its water, which passes to the compartment whose fraction is `exchanges_with`
+    exchanges_with: str | None = None
+
+    @property
+    def options(self) -> dict[str, str]:
+        """Those of the optional keys that are set."""
+        return {key: name for key in OPTIONAL_KEYS if (name := getattr(self, key))}
 
     @property
     def shape(self) -> Shape:
@@ -30,7 +39,10 @@ class Compartment:
 
     @property
     def parameter_names(self) -> list[str]:
-        return [*(self.arguments[argument] for argument in sorted(self.arguments)), *filter(None, [self.t2])]
+        return [
+            *(self.arguments[argument] for argument in sorted(self.arguments)),
+            *filter(None, [self.t2, self.t1, self.lifetime]),
+        ]
 
 
 @dataclass(frozen=True)
@@ -47,6 +59,7 @@ class SignalModel:
     main_map: str
     source: str = ""  # the paper to cite
     is_log_linear: bool = False  # one ball, fitted as a line through the logarithm of the signal
+    is_powder_average: bool = False  # it describes only the mean of each shell
     b_range: tuple[float, float] | None = None
 
     def __getitem__(self, name: str) -> Parameter:
@@ -118,11 +131,21 @@ class SignalModel:
 
     @property
     def needs_timings(self) -> bool:
-        return any(compartment.shape.is_restricted for compartment in self.compartments)
+        return any(compartment.shape.is_restricted or compartment.lifetime for compartment in self.compartments)
+
+    @property
+    def has_t1(self) -> bool:
+        return any(compartment.t1 for compartment in self.compartments)
+
+    @property
+    def exchange(self) -> tuple[Compartment, Compartment] | None:
+        """The compartment whose water has a lifetime, and the one that it passes to."""
+        pairs = ((one, other) for one in self.compartments for other in self.compartments)
+        return next((pair for pair in pairs if pair[0].exchanges_with == pair[1].fraction), None)
 
     @property
     def has_relaxation(self) -> bool:
-        return any(compartment.t2 for compartment in self.compartments)
+        return any(compartment.t2 or compartment.t1 for compartment in self.compartments)
 
     @property
     def cells(self) -> Compartment | None:
@@ -138,7 +161,11 @@ class SignalModel:
     @property
     def slow_and_fast(self) -> tuple[Compartment, Compartment] | None:
         """The two, if the model is S0 times two exponentials in b whose ranges do not overlap."""
-        if not self.fits_s0 or self.has_relaxation or [c.shape_name for c in self.compartments] != ["ball"] * 2:
+        if (
+            not self.fits_s0
+            or any(c.options for c in self.compartments)
+            or [c.shape_name for c in self.compartments] != ["ball"] * 2
+        ):
             return None
         slow, fast = self.compartments
         slow_rate, fast_rate = (self[compartment.arguments["diffusivity"]] for compartment in (slow, fast))
@@ -195,7 +222,7 @@ class SignalModel:
         """What else shapes a fit, beside the summary: which parameter is which argument, the scaling and the priors."""
         return {
             "scaling": self.scaling,
-            "arguments": {one.fraction: one.arguments | {"t2": one.t2} for one in self.compartments},
+            "arguments": {one.fraction: one.arguments | {"t2": None} | one.options for one in self.compartments},
             "outputs": {p.name: p.on_log_scale for p in self.parameters},
             "fractions": {p.name: [p.low, p.high, p.has_map] for p in self.fraction_parameters},
-        }
+        } | ({"powder average": True} if self.is_powder_average else {})

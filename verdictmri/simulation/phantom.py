@@ -73,11 +73,15 @@ class Anatomy:
     t2_ms: torch.Tensor
 
 
+def is_for_the_brain(model: SignalModel) -> bool:
+    return model.has_axis or model.is_powder_average
+
+
 class Phantom:
     def __init__(self, model: SignalModel, extent_mm: np.ndarray, seed: int, in_pelvis: bool = False) -> None:
         """The body is centred on the origin and nearly fills `extent_mm` along right, anterior and superior."""
         self.model, self.seed = model, seed
-        self.organ = _BRAIN if model.has_axis else _PROSTATE
+        self.organ = _BRAIN if is_for_the_brain(model) else _PROSTATE
         self.tissues = self.organ + (_AROUND_THE_GLAND if in_pelvis else ())
         self._half = np.asarray(extent_mm) * [0.4, 0.44, 0.44] * (_GLAND if in_pelvis else 1)
 
@@ -136,12 +140,16 @@ def _model_values(model: SignalModel, tissue: Values) -> Values:
     parts = [_part_played(model, compartment) for compartment in model.compartments]
     amounts = {"cells": tissue["fic"], "vessels": tissue["fvasc"], "free water": tissue["ffw"]}
     amounts["trapped water"] = tissue["fic"] / 5
+    amounts["neurites"] = 0.7 * (1 - tissue["fic"]) * (1 - tissue["dtra"] / tissue["dpar"]).clamp_min(0.05)
     named = [amount for part, amount in amounts.items() if part in parts]
     amounts["extracellular"] = (1 - sum(named, 0 * tissue["fic"])).clamp_min(0.02)
     total = sum(amounts[part] for part in dict.fromkeys(parts))
     # In a model without cells, they slow the water around them instead.
     hindered = tissue["dee"] if "cells" in parts else tissue["dee"] * (1 - tissue["fic"]) ** 1.5
     speeds = {"cells": tissue["dic"], "vessels": tissue["dp"], "free water": 3 + 0 * hindered}
+    speeds["neurites"] = tissue["dpar"]
+    if "neurites" in parts:
+        hindered = (tissue["dpar"] + 2 * tissue["dtra"]) / 3
 
     values = {}
     for compartment, part in zip(model.compartments, parts, strict=True):
@@ -151,6 +159,10 @@ def _model_values(model: SignalModel, tissue: Values) -> Values:
         values |= {name: typical[argument] for argument, name in compartment.arguments.items()}
         if compartment.t2:
             values[compartment.t2] = tissue["t2_ms"] * (0.7 if part == "cells" else 2.5)
+        if compartment.t1:
+            values[compartment.t1] = 1500 * (tissue["t2_ms"] / 100) ** 0.5
+        if compartment.lifetime:
+            values[compartment.lifetime] = 300 - 300 * tissue["fic"]  # tumour cells leak most
     for parameter in (parameter for parameter in model.parameters if not parameter.share_of):
         # A value outside the bounds is moved inside, where it still varies.
         own = values[parameter.name]
@@ -167,6 +179,8 @@ def _part_played(model: SignalModel, compartment: Compartment) -> str:
         return "trapped water"
     if model.is_blood(compartment):
         return "vessels"
+    if model.is_powder_average and compartment.shape_name == "astrosticks":
+        return "neurites"
     name = compartment.arguments.get("diffusivity")
     return "free water" if name and model.extremes(name)[0] >= _SLOWEST_FREE_WATER else "extracellular"
 

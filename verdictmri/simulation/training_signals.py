@@ -33,10 +33,14 @@ def relaxed_signal(
     chosen, shortest = protocol if volumes is None else protocol.select(volumes), np.fmin.reduce(protocol.te_ms)
     if model.has_relaxation:
         undivided = replace(model, scaling="s0")
-        b0 = SignalEquation(undivided, Protocol([0], te_ms=shortest), t2_ms)(values)
-        return SignalEquation(undivided, chosen, t2_ms)(values) / b0
+        first = Protocol([0], te_ms=shortest, tr_ms=protocol.tr_ms[np.nan_to_num(protocol.te_ms).argmin()])
+        signal = SignalEquation(undivided, chosen, t2_ms)(values) / SignalEquation(undivided, first, t2_ms)(values)
+    else:
+        signal = SignalEquation(model, chosen, t2_ms)(values)
+    if any(compartment.t2 for compartment in model.compartments):
+        return signal
     delay = t2_ms.new_tensor(np.nan_to_num(chosen.te_ms - shortest))
-    return SignalEquation(model, chosen, t2_ms)(values) * (-delay[:, None] / t2_ms).exp().T
+    return signal * (-delay[:, None] / t2_ms).exp().T
 
 
 def simulate_voxels(

@@ -61,6 +61,8 @@ class PosteriorMeans(GridPosterior):
     def summarise(self, axes: list[Axis], values: list[Tensor], masses: list[Tensor], extra: Tensor) -> Values:
         """`extra` holds the probability of each c times the mean of m there, and times that of m²."""
         (m, m2), c = extra.unbind(1), values[0]
+        if not self.form.steady:
+            m = m2 = masses[0]  # the two fractions fill the voxel
         first, second = self.form.first, self.form.second
         statistics = {
             first.compartment.fraction: mean_and_sd(1, m * (1 - c), m2 * (1 - c) ** 2),

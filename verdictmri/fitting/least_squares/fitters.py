@@ -25,7 +25,6 @@ from verdictmri.models.noise import NoiseModel
 from verdictmri.models.normalisation import Voxels
 from verdictmri.models.signal_model import SignalModel
 
-_USUAL_STARTS = 5
 _ROUNDING = 1e-12  # of each squared weight: a cost so small is not worth chasing in float32
 
 
@@ -89,7 +88,7 @@ class BatchedLeastSquares(LeastSquares):
             self.linearisation.function,
             self.linearisation.constants,
             *(part.numpy() for part in (*targets[:3], targets.unexplained_cost + rounding, starts)),
-            _USUAL_STARTS,
+            self._starts.usual,
             noise_cost.numpy(),
             np.array([self.coordinates.low, self.coordinates.high], np.float32),
             Workspace.of(len(targets.signal), unknowns),

@@ -10,6 +10,7 @@ from verdictmri.fitting.least_squares.coordinates import Coordinates
 from verdictmri.fitting.least_squares.problem import Measurements
 from verdictmri.fitting.least_squares.solver import LINEARISE, Constants
 from verdictmri.models.equation import Equation
+from verdictmri.models.exchange import exchange_time
 from verdictmri.models.interpolation import Series
 from verdictmri.models.noise import expected_magnitude
 from verdictmri.models.parameters import Value
@@ -35,6 +36,10 @@ class Linearisation(Equation):
         self._listing, self._columns, self._tables = Listing(), list[np.ndarray](), list[np.ndarray]()
         self._b = self._column(self._protocol.b)
         self.te_ms = self._column(np.nan_to_num(self._protocol.te_ms))
+        if model.has_t1:
+            self.tr_ms = self._column(self._protocol.tr_ms)
+        if model.exchange:
+            self.exchange_time = self._column(exchange_time(self._protocol))
         self._direction = [self._column(along, Level.VOLUME) for along in self._protocol.bvecs.T if model.has_axis]
         self.source = self._write(coordinates)
         self.function = compile_source(self.source, "linearise", LINEARISE)

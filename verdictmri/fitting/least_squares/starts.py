@@ -22,6 +22,9 @@ from verdictmri.models.shell_summary import Orientation, ShellSummary
 # By the number of free scalars: the points of the grid, and the bands that the two most telling scalars are cut into.
 _GRIDS = {0: (1, ()), 1: (12, (1,)), 2: (96, (3, 1)), 3: (128, (3, 2))}
 _LARGEST_GRID = (256, (3, 2))
+# Without an axis to tell them apart, three compartments that each have a free scalar can swap their roles.
+_GRID_FOR_SWAPS = (512, (3, 3, 2))
+_USUAL_STARTS = 5
 _TRIAL_AXES = 64
 _TYPICAL_AXIS = (0.8, 0.48, 0.36)  # along none of the usual gradient directions
 
@@ -33,7 +36,9 @@ class Starts:
         self._coordinates, self._model, self._equation = coordinates, model, SignalEquation(model, protocol, like)
         self._shells, self._search = ShellSummary(protocol, like), compile_function(search, SEARCH)
         self._orientation = Orientation(protocol, like, model.may_be_oblate) if model.has_axis else None
+        self._may_swap = not model.has_axis and sum(bool(model.free_in(one)) for one in model.compartments) > 2
         self._grid, self._region_ends = self._lay_out_grid()
+        self.usual = len(self._region_ends) if self._may_swap else _USUAL_STARTS  # how many every voxel tries
 
         typical_axes = like.new_tensor(_TYPICAL_AXIS).expand(self._grid.shape[1], 3)
         signals = self._signals(self._grid, typical_axes)
@@ -104,7 +109,7 @@ class Starts:
     def _lay_out_grid(self) -> tuple[Tensor, np.ndarray]:
         """Positions (free scalars, points), region after region, and where each region ends."""
         scalars = len(self._coordinates.scalars)
-        size, bands = _GRIDS.get(scalars, _LARGEST_GRID)
+        size, bands = _GRID_FOR_SWAPS if self._may_swap and scalars > 2 else _GRIDS.get(scalars, _LARGEST_GRID)
         if not scalars:
             return torch.zeros(0, 1), np.array([1])
         grid = torch.linspace(0.02, 0.98, size)[None] if scalars == 1 else _evenly_spread(scalars, size)

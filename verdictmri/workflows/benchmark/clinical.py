@@ -6,7 +6,7 @@ import numpy as np
 
 from verdictmri.acquisition.protocol import Protocol
 from verdictmri.models.signal_model import SignalModel
-from verdictmri.simulation.phantom import Anatomy
+from verdictmri.simulation.phantom import Anatomy, is_for_the_brain
 from verdictmri.simulation.scanner import Scanner
 from verdictmri.stats.comparison import Arrays
 from verdictmri.workflows.simulate import Simulation, stored_series
@@ -30,7 +30,7 @@ EFFECTS: dict[str, tuple[Scanner, tuple[float, ...]]] = {
 
 
 def clinical_settings(model: SignalModel, scanner: Scanner, snr: float, seed: int) -> Simulation:
-    if model.has_axis:
+    if is_for_the_brain(model):
         return Simulation(shape=(56, 60, 22), voxel_size=(2.0, 2.0, 2.5), snr=snr, seed=seed, scanner=scanner)
     return Simulation(shape=(132, 120, 12), voxel_size=(1.3, 1.3, 5), snr=snr, seed=seed, scanner=scanner, pelvis=True)
 
