@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
+from verdictmri.acquisition.echoes import as_one_echo_if_divided, lacks_b0s_by_unknown_te
 from verdictmri.acquisition.protocol import Protocol
 from verdictmri.devices import reproducible
 from verdictmri.errors import InputError, listing
@@ -114,9 +115,10 @@ def fit(
         )
     if protocol.is_derived_trace.any():
         data, protocol = data[..., ~protocol.is_derived_trace], protocol.select(~protocol.is_derived_trace)
-    require_support(
-        protocol, options.physics.model_for(protocol)
-    )  # before the signals are blamed for what the protocol lacks
+    if lacks_b0s_by_unknown_te(protocol):
+        protocol = as_one_echo_if_divided(protocol, data[..., protocol.is_b0])
+    # Before the signals are blamed for what the protocol lacks.
+    require_support(protocol, options.physics.model_for(protocol))
     with reproducible():
         prepared = Signals.of(
             data,

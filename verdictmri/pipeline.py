@@ -25,6 +25,7 @@ from verdictmri.networks.weights import Weights
 from verdictmri.preprocess.level import Maps, carried_moments, with_level
 from verdictmri.preprocess.signals import Signals
 from verdictmri.preprocess.spatial import Pooled
+from verdictmri.preprocess.suitability import require_suitable_signals
 from verdictmri.runtime import allotted_cores, log
 
 _SAMPLE_VOXELS, _SAMPLE_VALUES = 20_000, 4_000_000
@@ -63,6 +64,7 @@ class Pipeline:
         """`mask` has the shape of the grid. `voxel_size` is in mm; without it, the axes need not be space."""
         rows, threads = signals.fittable(mask), self.options.nprocs or allotted_cores()
         protocol = self._with_b0s_as_acquired(signals, rows)
+        require_suitable_signals(signals, rows, self.model)
         self._require_known_noise(signals)
         fitter, names = self.fitter(protocol), [name for name in self.options.maps(self.model) if name != "sigma"]
         pool = partial(
@@ -93,8 +95,6 @@ class Pipeline:
         return Fitted({name: signals.table.unflatten(values) for name, values in fitted.items()}, protocol)
 
     def _require_known_noise(self, signals: Signals) -> None:
-        if not self.model.is_log_linear:
-            signals.noise.require_floor()
         network = self.learned.network if isinstance(self.learned, Weights) else None
         if (
             network

@@ -26,6 +26,7 @@ class Signals:
     noise: ScanNoise
     baselines: Baselines
     saturated: np.ndarray  # per row
+    names: Sequence[str]  # where each volume came from, for messages
     dropouts: Sequence[Dropout] = ()  # which the table no longer holds
 
     @classmethod
@@ -41,7 +42,7 @@ class Signals:
         """Check the images against their labels, and measure their noise, within the mask if there is one.
 
         `data` is (..., volumes). What is not `given` of the noise is estimated.
-        `names` says where each volume came from, for messages. Only an image has slices that can drop out.
+        Only an image has slices that can drop out.
         """
         table, names = VoxelTable(data), names or [f"Volume {number} (from 0)" for number in range(len(protocol))]
         inside = np.ones(len(table), bool) if mask is None else table.flatten(mask)
@@ -59,7 +60,7 @@ class Signals:
             require_tissue_only(rows[whole], protocol)
         require_true_labels(rows[whole], protocol, names)
         if isinstance(given, ScanNoise):
-            return cls(table, protocol, given, baselines, saturated)
+            return cls(table, protocol, given, baselines, saturated, names)
         inside = inside & ~saturated
         given = given or GivenNoise()
         noise = measure_noise(table, protocol, baselines, sample[whole], inside, given)
@@ -73,7 +74,7 @@ class Signals:
             intact = VoxelTable(np.asarray(data[..., kept], order=table.order))
             noise = measure_noise(intact, protocol.select(kept), baselines, sample[whole], inside, given)
             noise = noise.select(stand_ins)
-        return cls(table, protocol, noise, baselines, saturated, dropouts)
+        return cls(table, protocol, noise, baselines, saturated, names, dropouts)
 
     def foreground(self) -> np.ndarray:
         """The default mask, on the grid."""
