@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 
 from verdictmri.acquisition.echoes import echo_labels
-from verdictmri.acquisition.protocol import Protocol, shell_differences
+from verdictmri.acquisition.protocol import SETTINGS, Protocol, shell_differences
 from verdictmri.errors import listing
 from verdictmri.models.choice import model_differences
 from verdictmri.models.scaling import fitted_volumes
 from verdictmri.models.signal_model import SignalModel
 
 _TURN_DEGREES = 7.0  # how far motion correction may have turned each direction
+_TR_TOLERANCE = 0.005
 
 
 @dataclass(frozen=True)
@@ -25,13 +26,16 @@ class ShellIdentity:
     echo: int  # equal for shells of one echo time
     b0s: int  # at that echo time, in all series
     directions: list[list[float]]  # zeros for a model without an axis
+    cycles: float = 0.0
+    rise_ms: float = 0.0
+    tr_ms: float | None = None  # only for a model with a T1
 
     def __str__(self) -> str:
         return f"b = {self.b:.0f}"
 
     @property
-    def timings(self) -> list[float]:
-        return [np.nan if timing is None else timing for timing in (self.small_delta_ms, self.big_delta_ms, self.te_ms)]
+    def settings(self) -> list[float]:
+        return [np.nan if (setting := getattr(self, name)) is None else setting for name in SETTINGS]
 
 
 @dataclass(frozen=True)
@@ -50,10 +54,11 @@ class ProtocolIdentity:
         shells = []
         for shell in seen.shells:
             label = labels[order[shell.volumes[0]]]
-            small_delta, big_delta, te = (None if np.isnan(timing) else timing for timing in shell.timings)
+            small_delta, big_delta, te, cycles, rise, tr = (None if np.isnan(one) else one for one in shell.settings)
             echo, b0s = numbers.setdefault(label, len(numbers)), int((scaling & (labels == label)).sum())
             directions = sorted((np.round(shell.directions * model.has_axis, 4) + 0.0).tolist())
-            shells.append(ShellIdentity(round(shell.b, 1), small_delta, big_delta, te, echo, b0s, directions))
+            b, waveform = round(shell.b, 1), (cycles or 0.0, rise or 0.0)
+            shells.append(ShellIdentity(b, small_delta, big_delta, te, echo, b0s, directions, *waveform, tr))
         return cls(shells)
 
     @classmethod
@@ -61,7 +66,8 @@ class ProtocolIdentity:
         return cls([ShellIdentity(**shell) for shell in shells])
 
     def to_json(self) -> list[dict[str, Any]]:
-        return [asdict(shell) for shell in self.shells]
+        """Square pulses and an unused TR are left out."""
+        return [{k: v for k, v in asdict(shell).items() if v or k not in SETTINGS[3:]} for shell in self.shells]
 
     def protocol(self, series_per_shell: bool) -> Protocol:
         """A protocol of this identity: one series per echo time, or one per shell with its share of the b0s."""
@@ -72,10 +78,11 @@ class ProtocolIdentity:
         for series, shells in enumerate(parts):
             at_echo = sum(len(s.directions) for s in self.shells if s.echo == shells[0].echo)
             b0s = max(min(1, shells[0].b0s), round(shells[0].b0s * sum(len(s.directions) for s in shells) / at_echo))
-            rows += [(0, 0, 0, 0, *shells[0].timings, series)] * b0s
-            rows += [(s.b, *direction, *s.timings, series) for s in shells for direction in s.directions]
+            rows += [(0, 0, 0, 0, *shells[0].settings, series)] * b0s
+            rows += [(s.b, *direction, *s.settings, series) for s in shells for direction in s.directions]
         table = np.array(rows)
-        return Protocol(table[:, 0], table[:, 1:4], table[:, 4], table[:, 5], table[:, 6], table[:, 7])
+        columns: dict[str, Any] = dict(zip(SETTINGS, table[:, 4:-1].T, strict=True))
+        return Protocol(table[:, 0], table[:, 1:4], series=table[:, -1], **columns)
 
     def mismatches(self, made_for: SignalModel, model: SignalModel, protocol: Protocol) -> list[str]:
         """Why what was made for this identity and a signal model cannot serve a scan; empty if it can."""
@@ -92,10 +99,12 @@ class ProtocolIdentity:
             ]
         found = []
         for ours, theirs in zip(self.shells, scan.shells, strict=True):
-            counts = [
+            counts: list[tuple[str, float, float]] = [
                 ("the number of volumes", len(ours.directions), len(theirs.directions)),
                 ("the number of b0s", ours.b0s, theirs.b0s),
             ]
+            if ours.tr_ms and theirs.tr_ms and abs(theirs.tr_ms / ours.tr_ms - 1) > _TR_TOLERANCE:
+                counts.append(("TR", ours.tr_ms, theirs.tr_ms))
             found += [
                 f"at {ours}, {name} is {trained:g} in the file and {given:g} in the data"
                 for name, trained, given in shell_differences(ours, theirs) + counts

@@ -21,7 +21,8 @@ from verdictmri.networks.recipe import Recipe
 from verdictmri.networks.regressor import Regressor
 
 # Format 1 had no checksum, and named a built-in signal model without defining it. Formats 1 and 2 knew no noise floor.
-FORMAT_VERSION = 3
+# Format 4 adds waveforms, TR, T1 and exchange.
+FORMAT_VERSION = 4
 MAX_BYTES = 256 << 20
 _KEY = "verdictmri"  # one key, because safetensors writes several in no fixed order
 
