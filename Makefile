@@ -20,6 +20,7 @@ bench: install .venv/peers/installed
 	$(BIN)/python benchmarks/fitters.py
 	$(BIN)/python benchmarks/peers.py .venv/peers/bin/python
 	$(BIN)/python benchmarks/model_files.py
+	$(BIN)/python benchmarks/models.py
 	$(BIN)/python benchmarks/commands.py
 	$(BIN)/python benchmarks/cohort.py
 

@@ -80,7 +80,10 @@ def test_an_option_given_twice_is_refused(study, shells, twice):
 def test_inspect_shows_series_shells_and_models(study, shells):
     shown = run("inspect", study.bids)
     assert_mentions(shown, "sub-01_acq-b90_dwi.nii.gz", "BigDelta in sub-01_acq-b500_dwi.json")
-    assert "Signal models supported: verdict-prostate (chosen), verdict-prostate-dee, ivim, adc" in shown
+    assert (
+        "Signal models supported: verdict-prostate (chosen), verdict-prostate-dee, impulsed, joint, sandi, ivim, adc"
+        in shown
+    )
     snr = re.search(r"2000 +14.4 +34.3 +71 +3 +3 +(\d+)", shown)[1]
     assert int(snr) == pytest.approx(80 * np.exp(-21 / 100), rel=0.1)
 

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 from datasets import run, write_table
-from oracle import degrees_between, measure, protocol_of, rmse, tissue_for
+from further_models import HEADER, PROTOCOLS, further_signal, further_tissue, table_for
+from oracle import degrees_between, measure, noisy, protocol_of, rmse, tissue_for
 from scipy.stats import spearmanr
 
 import verdictmri
@@ -12,7 +13,7 @@ from verdictmri.models import builtin
 from verdictmri.models.choice import load_model
 
 ISOTROPIC = ["verdict-prostate", "verdict-prostate-dee"]
-COMPARTMENTS = ["verdict-brain", "verdict-brain-fw", *ISOTROPIC, "ivim"]
+COMPARTMENTS = ["verdict-brain", "verdict-brain-fw", *ISOTROPIC, *PROTOCOLS, "ivim"]
 FITTERS = {
     "resnet": ({"method": "dl"}, COMPARTMENTS),
     "resnetss": ({"method": "dl", "self_supervised": True}, COMPARTMENTS),
@@ -20,9 +21,19 @@ FITTERS = {
     "ivimnetmod": ({"method": "dl", "model": "ivim-net-mod"}, ["ivim"]),
     "nlls": ({"method": "nlls"}, [*COMPARTMENTS, "adc"]),
     "nllsscipy": ({"method": "nlls", "solver": "scipy"}, [*COMPARTMENTS, "adc"]),
-    "amico": ({"method": "amico"}, ISOTROPIC),
-    "bayes": ({"method": "bayes"}, [*ISOTROPIC, "ivim"]),
+    "amico": ({"method": "amico"}, [*ISOTROPIC, "impulsed"]),
+    "bayes": ({"method": "bayes"}, [*ISOTROPIC, "impulsed", "ivim"]),
 }
+
+
+def scanned(model, shape):
+    """A table, random tissue, its signals, and their SNR."""
+    if model in PROTOCOLS:
+        table, truth = table_for(model), further_tissue(model, shape)
+        snr = 100 if model in ("impulsed", "joint") else 400  # the others determine as much only at a higher one
+        return table, truth, noisy(further_signal(model, table, truth), snr), snr
+    table, truth = tissue_for(model, shape)
+    return table, truth, measure(table, truth, snr=100), 100
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +44,7 @@ def brief_weights(tmp_path_factory):
                 "train",
                 path,
                 "--protocol",
-                write_table(folder / "p.tsv", table),
+                write_table(folder / "p.tsv", table, " ".join(HEADER.split()[: table.shape[1]])),
                 "--signal-model",
                 model,
                 "--steps",
@@ -51,8 +62,8 @@ def brief_weights(tmp_path_factory):
 )
 def test_maps_are_right_and_consistent(model, fitter, brief_weights, brief_ivim_training, monkeypatch):
     monkeypatch.setattr("verdictmri.networks.plans._FINE_TUNING_STEPS", 50)
-    table, truth = tissue_for(model, (7, 6) if fitter == "nllsscipy" else (30, 20))
-    signals, options = measure(table, truth, snr=100), FITTERS[fitter][0] | {"signal_model": model, "sigma": 10}
+    table, truth, signals, snr = scanned(model, (7, 6) if fitter == "nllsscipy" else (30, 20))
+    options = FITTERS[fitter][0] | {"signal_model": model, "sigma": 1000 / snr}
     if fitter.startswith("resnet"):
         options["weights"] = brief_weights(model, table)
     signals[0, 0, -1], mask = np.nan, np.ones(signals.shape[:2], bool)
@@ -77,7 +88,8 @@ def test_maps_are_right_and_consistent(model, fitter, brief_weights, brief_ivim_
         assert np.median(maps["s0"]) == pytest.approx(1000, rel=0.01)
         return
     # The best constant answers would be off by the truth's SDs: 0.13, and 2 µm in the median, with no correlation.
-    assert rmse(maps["fic"], truth["fic"]) < 0.09
+    main = next(iter(truth))
+    assert rmse(maps[main], truth[main]) < 0.09
     # With dee free the radius is less certain, and AMICO's ridge biases it.
     limit = 1.6 if fitter == "amico" else 1.2 if model.endswith("dee") else 1.0
     assert np.median(np.abs(maps["radius"] - truth["radius"])) < limit
@@ -85,7 +97,7 @@ def test_maps_are_right_and_consistent(model, fitter, brief_weights, brief_ivim_
     np.testing.assert_allclose(sum(maps[name] for name in truth if name.startswith("f")), 1, atol=1e-5)
     resolved = np.isfinite(maps["cellularity"])
     assert resolved[maps["radius"] > 3.5].all()
-    np.testing.assert_allclose(maps["cellularity"][resolved], (maps["fic"] / maps["radius"] ** 3)[resolved], rtol=1e-4)
+    np.testing.assert_allclose(maps["cellularity"][resolved], (maps[main] / maps["radius"] ** 3)[resolved], rtol=1e-4)
     if "axis" in truth:
         assert np.median(degrees_between(maps["axis"], truth["axis"])) < 2
 
@@ -95,9 +107,9 @@ def test_maps_are_right_and_consistent(model, fitter, brief_weights, brief_ivim_
     [(model, name) for model in builtin.NAMES for name, (_, able) in FITTERS.items() if model not in able],
 )
 def test_other_pairs_are_refused_with_the_reason(model, fitter):
-    table, truth = tissue_for(model, (2,))
+    table, _, signals, _ = scanned(model, (2,))
     with pytest.raises(InputError, match=f"cannot fit {model}: .*It fits .*{FITTERS[fitter][1][-1]}"):
-        verdictmri.fit(measure(table, truth), protocol_of(table), signal_model=model, **FITTERS[fitter][0])
+        verdictmri.fit(signals, protocol_of(table), signal_model=model, **FITTERS[fitter][0])
 
 
 @pytest.mark.parametrize("fitter", ["resnet", "nlls", "nllsscipy", "amico", "bayes"])

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from datasets import assert_mentions, assert_same, read_maps, read_sidecar, read_table, run, write_series, write_shells
+from datasets import assert_mentions, assert_same, read_maps, read_sidecar, read_table, run, write_shells
 from hypothesis import given
 from hypothesis import strategies as st
 from model_files import BALL, CONSTANTS, SPHERE, VESSELS, draw_tissue, is_determined, write_model
@@ -190,9 +190,8 @@ def test_files_that_differ_only_in_their_equation_are_told_apart(study, prostate
 @pytest.mark.parametrize("choice", [{}, {"b_range": (0, np.inf)}, "changed"])
 def test_a_description_gives_its_model_back(name, choice):
     if choice == "changed":
-        choice = (
-            {"fix": {"dp": 20}, "bounds": {"fp": (0, 0.4)}} if name == "ivim" else {"fix": {"radius": 5, "fvasc": 0}}
-        )
+        held = {"radius": 5, load_model(name).fractions[-1]: 0.1}
+        choice = {"fix": {"dp": 20}, "bounds": {"fp": (0, 0.4)}} if name == "ivim" else {"fix": held}
     model = ModelChoice(**choice).applied_to(load_model(name))
     assert described_model(json.loads(json.dumps(describe_model(model)))) == model
 
@@ -250,14 +249,8 @@ def test_any_content_is_a_model_or_is_refused(data):
 def test_no_code_outside_the_model_files_names_a_model_or_its_parameters():
     package = Path(verdictmri.__file__).parent
     names = {*builtin.NAMES, *(name for model in builtin.NAMES for name in load_model(model).all_parameters)}
-    # Shapes have arguments of these names, the phantom has tissues with these properties, and BIDS has `_ADC`.
-    quoted = re.compile(rf"""["']({"|".join(names - {"radius"})})["']|is_(ivim|verdict|adc)""")
+    # Compartments have keys of these names, the phantom has tissues with these properties, and BIDS has `_ADC`.
+    quoted = re.compile(rf"""["']({"|".join(names - {"radius", "t1"})})["']|is_(ivim|verdict|adc)""")
     files = [path for path in package.rglob("*") if path.suffix in (".py", ".html", ".js")]
     naming = {path.relative_to(package).as_posix() for path in files if quoted.search(path.read_text(encoding="utf-8"))}
     assert naming == {"models/builtin/__init__.py", "io/bids/discovery.py", "simulation/phantom.py"}
-
-
-def test_a_waveform_that_cannot_be_fitted_is_refused(study, prostate):
-    write_series(study.bids, "sub-01", prostate, PROSTATE)
-    (path := study.folder / "p.csv").write_text("b,small_delta_ms,big_delta_ms,te_ms,waveform\n500,11.4,31.3,65,cosine")
-    assert_mentions(study.refusal("--protocol", path), "p.csv", "waveform")

@@ -2,6 +2,7 @@ import numpy as np
 import oracle
 import pytest
 import torch
+from further_models import PROTOCOLS
 from hypothesis import given
 from hypothesis import strategies as st
 from oracle import protocol_of
@@ -18,7 +19,7 @@ from verdictmri.models.normalisation import Normaliser
 from verdictmri.simulation.priors import sample_parameters
 
 DOUBLE = torch.zeros((), dtype=torch.float64)
-MODELS = pytest.mark.parametrize("name", [name for name in builtin.NAMES if name != "adc"])
+MODELS = pytest.mark.parametrize("name", [name for name in builtin.NAMES if name not in ("adc", *PROTOCOLS)])
 
 
 def signal_of(shape, protocol, **arguments):

@@ -8,6 +8,7 @@ import numba
 import numpy as np
 import pytest
 import torch
+from further_models import PROTOCOLS, table_for
 from oracle import PROSTATE, measure, prostate_misfit, protocol_of, rmse, tissue_for
 
 import verdictmri
@@ -45,7 +46,8 @@ def test_exp_and_log_are_right_to_single_precision():
 
 @pytest.mark.parametrize(("name", "jitter"), [*((name, 0) for name in builtin.NAMES[:-1]), ("verdict-brain", 0.01)])
 def test_the_code_has_the_residuals_of_the_equation_and_the_derivatives_of_autograd(name, jitter):
-    model, table, random = builtin.load(name), tissue_for(name, ())[0].copy(), np.random.default_rng(0)
+    model, random = builtin.load(name), np.random.default_rng(0)
+    table = table_for(name) if name in PROTOCOLS else tissue_for(name, ())[0].copy()
     table[:, 0] *= 1 + jitter * random.uniform(-1, 1, len(table))
     fitter = BatchedLeastSquares(model, protocol_of(table), NoiseModel("rician"))
     rows, size = len(fitter.measurements.protocol), len(fitter.coordinates) + 1

@@ -169,7 +169,11 @@ main.add_command(result_commands.export_dicom)
 
 @main.command(context_settings={"show_default": True})
 @click.argument("out", type=options.OUTPUT_FOLDER)
-@click.option("--protocol", default="brain153", metavar="FILE|PRESET", help="A table, a Camino scheme or a preset.")
+@click.option(
+    "--protocol",
+    metavar="FILE|PRESET",
+    help="A table, a Camino scheme or a preset. Default: brain153, or the preset that the model needs.",
+)
 @options.physics()
 @click.option("--shape", type=click.IntRange(min=1), nargs=3, default=(64, 64, 24), metavar="X Y Z", help="Voxels.")
 @click.option(
@@ -195,7 +199,7 @@ main.add_command(result_commands.export_dicom)
 @click.option("--pelvis", is_flag=True, help="Put the gland among muscle, fat, bone and a bladder.")
 @options.scanner
 @options.seed
-def simulate(out: Path, protocol: str, **settings: Any) -> None:
+def simulate(out: Path, protocol: str | None, **settings: Any) -> None:
     """Write a BIDS phantom with its true maps."""
     from verdictmri.simulation.scanner import Scanner
     from verdictmri.workflows.simulate import Simulation, simulate_dataset
@@ -203,7 +207,9 @@ def simulate(out: Path, protocol: str, **settings: Any) -> None:
     settings["scanner"] = Scanner(**{name: settings.pop(name) for name in vars(Scanner())})
     if settings["scanner"].denoised:
         options.require_extra("denoise", "dipy")
-    simulate_dataset(out, verdictmri.Protocol.read(protocol), Simulation(options.take_physics(settings), **settings))
+    physics = options.take_physics(settings)
+    protocol = protocol or builtin.protocol_for(physics.model)
+    simulate_dataset(out, verdictmri.Protocol.read(protocol), Simulation(physics, **settings))
 
 
 @main.command()

@@ -62,7 +62,7 @@ def benchmark(out: Path, experiment: str, model: tuple[str, ...], fitter: tuple[
     design, physics = DESIGNS.get(experiment), options.take_physics(given)
     recipes = [_recipe(name, given) for name in dict.fromkeys(model or (design.networks if design else ARCHITECTURES))]
     physics = replace(physics, model=physics.model or (builtin.load(design.signal_model) if design else None))
-    source = given["bids"] or given["protocol"] or (design.protocol if design else "brain153")
+    source = given["bids"] or given["protocol"] or (design.protocol if design else builtin.protocol_for(physics.model))
     protocol = dataset_protocol(options.take_inputs(given["bids"], given), physics) if given["bids"] else _read(source)
     signal_model = physics.model_for(protocol)
     fitters, snr, voxels = _fitters(fitter, signal_model), given["snr"], given["test_voxels"]

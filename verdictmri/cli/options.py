@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from verdictmri.acquisition.presets import PRESETS
 from verdictmri.models import builtin
 from verdictmri.models.choice import ModelChoice, load_model
 from verdictmri.networks.recipe import LIMITS, NETWORK_NAMES, RECIPES, Recipe
@@ -90,8 +91,9 @@ def physics() -> Decorator:
             "--signal-model",
             type=_model_source,
             metavar="NAME|FILE.toml",
-            help=f"The physics: {', '.join(builtin.NAMES)}, or a model file. Default: {builtin.WITH_AXIS} if a shell "
-            f"has six or more directions, else {builtin.WITHOUT_AXIS}.",
+            help=f"The physics: {', '.join(builtin.NAMES)}, or a model file. Default: {builtin.OSCILLATING} for "
+            f"oscillating gradients, {builtin.WITH_AXIS} if a shell has six or more directions, else "
+            f"{builtin.WITHOUT_AXIS}.",
         ),
         click.option(
             "--fix",
@@ -170,7 +172,7 @@ selection = together(
     click.option(
         "--protocol",
         metavar="FILE|PRESET",
-        help="Timings from a table, a Camino scheme or a preset (prostate20, brain153, neck12).",
+        help=f"Timings from a table, a Camino scheme or a preset ({', '.join(PRESETS)}).",
     ),
 )
 preparation = together(
