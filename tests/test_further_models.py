@@ -165,3 +165,9 @@ def test_the_manuals_model_files_fit_their_own_phantoms(study, name):
     )
     maps, truth = study.fit("--signal-model", path, command="fit-nlls"), read_maps(study.bids / "derivatives")
     assert rmse(maps["fic"][truth["mask"] > 0], truth["fic"][truth["mask"] > 0]) < 0.01
+
+
+def test_adc_is_that_of_the_pulses_alone():
+    protocol = PROTOCOLS["impulsed"]
+    signals = np.exp(-protocol.b * np.where(protocol.cycles > 0, 2, 1))
+    assert verdictmri.fit(signals, protocol, "nlls", signal_model="adc", sigma=0)["adc"] == pytest.approx(1, abs=1e-4)

@@ -85,6 +85,8 @@ def _lack_of_b0s(echo: Echo, protocol: Protocol) -> str:
 def log_linear_groups(model: SignalModel, protocol: Protocol) -> list[np.ndarray]:
     """Sets of volumes that share an S0 and span several b-values, so that each tells of ADC. Shortest TE first."""
     labels, chosen = echo_labels(protocol), in_b_range(model, protocol)
+    if not (oscillates := protocol.cycles > 0)[~protocol.is_b0].all():
+        chosen &= protocol.is_b0 | ~oscillates  # those give another diffusivity than pulses do
     shell_of = np.zeros(len(protocol), dtype=int)
     for number, shell in enumerate(protocol.shells, start=1):
         shell_of[shell.volumes] = number

@@ -148,6 +148,11 @@ class SignalModel:
         return any(compartment.t2 or compartment.t1 for compartment in self.compartments)
 
     @property
+    def needs_one_gain(self) -> bool:
+        """Whether the brightness of one series beside another is data."""
+        return self.fits_s0 and self.has_relaxation
+
+    @property
     def cells(self) -> Compartment | None:
         """The compartment with a radius, if there is just one."""
         found = [compartment for compartment in self.compartments if "radius" in compartment.arguments]

@@ -11,5 +11,5 @@ def require_suitable_signals(signals: Signals, rows: np.ndarray, model: SignalMo
     """`rows` are the voxels to be fitted."""
     if not model.is_log_linear:
         signals.noise.require_floor()
-    if model.fits_s0 and model.has_relaxation:
+    if model.needs_one_gain:
         require_one_gain(signals, rows, model.name)
