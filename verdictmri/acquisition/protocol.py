@@ -123,6 +123,7 @@ class Protocol:
         averages: the number of magnitudes that each volume is the mean of. By default, the images show it.
         waveform, cycles, rise_ms: "pgse" or "cosine", a cosine's cycles in each lobe, and the rise time of the
             gradients. By default they are square pulses.
+        likely_averages: as a sidecar states them, which leaves open whether magnitudes were averaged.
         stated_bvals: for copies of a protocol. If it is given, only a b-value of 0 is a b0.
     """
 
@@ -134,6 +135,7 @@ class Protocol:
     series: np.ndarray
     tr_ms: np.ndarray
     averages: np.ndarray
+    likely_averages: np.ndarray
     cycles: np.ndarray  # 0 for a pulse; this and the rise time count as 0 where they are NaN
     rise_ms: np.ndarray
     stated_bvals: np.ndarray
@@ -152,6 +154,7 @@ class Protocol:
         waveform: ArrayLike = "",
         cycles: ArrayLike | None = None,
         rise_ms: ArrayLike | None = None,
+        likely_averages: ArrayLike | None = None,
     ) -> None:
         b = _checked_bvals(bvals)
         columns = {}
@@ -159,7 +162,7 @@ class Protocol:
             # Rounding lets 0.0039 s and 3.9 ms be the same timing. Camino writes a b0's unknown timings as 0.
             timing = np.round(_per_volume(name, np.nan if given is None else given, len(b)).astype(float), 3)
             columns[name] = np.where((timing == 0) & (b < LOWEST_SHELL), np.nan, timing)
-        for name, given in (("tr_ms", tr_ms), ("averages", averages)):
+        for name, given in (("tr_ms", tr_ms), ("averages", averages), ("likely_averages", likely_averages)):
             columns[name] = _per_volume(name, np.nan if given is None else given, len(b)).astype(float)
             if (columns[name] <= 0).any() or np.isinf(columns[name]).any():
                 raise InputError(f"{name} holds {listing(np.unique(columns[name]))}. Give positive numbers.")
@@ -218,6 +221,10 @@ class Protocol:
 
     def __repr__(self) -> str:
         return f"Protocol({len(self)} volumes: {listing(self.shells)})"
+
+    def columns(self) -> ProtocolColumns:
+        others = {name: getattr(self, name) for name in (*SETTINGS, "averages")}
+        return ProtocolColumns(self.stated_bvals, self.bvecs, others)
 
     def select(self, volumes: np.ndarray) -> "Protocol":
         return Protocol(**{f.name: getattr(self, f.name)[volumes] for f in fields(self)})

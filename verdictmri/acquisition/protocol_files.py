@@ -4,6 +4,7 @@ import re
 import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -66,6 +67,15 @@ class ProtocolColumns:
 def read_columns(path: Path) -> ProtocolColumns:
     table = Table.find(path, _is_header)
     return _from_table(table) if table else _from_camino_scheme(path)
+
+
+def table_rows(columns: ProtocolColumns) -> list[dict[str, Any]]:
+    """The reverse of `read_columns`. Optional columns that say nothing are left out."""
+    table: dict[str, Any] = {"b": columns.b}
+    table |= {} if columns.directions is None else dict(zip(_DIRECTIONS, columns.directions.T, strict=True))
+    table |= {name: values for name, values in columns.others.items() if name in TIMINGS or (values > 0).any()}
+    table |= {} if columns.acq is None else {"acq": columns.acq}
+    return [{name: values[row].item() for name, values in table.items()} for row in range(len(columns.b))]
 
 
 def _name_and_unit(heading: str) -> tuple[str | None, str]:

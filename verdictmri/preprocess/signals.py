@@ -1,7 +1,7 @@
 """Raw signals made ready to fit: their noise level, and which voxels stand out of it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -28,6 +28,7 @@ class Signals:
     saturated: np.ndarray  # per row
     names: Sequence[str]  # where each volume came from, for messages
     dropouts: Sequence[Dropout] = ()  # which the table no longer holds
+    lowest_snr: float = LOWEST_SNR  # of the voxels that are fitted
 
     @classmethod
     def of(
@@ -69,8 +70,6 @@ class Signals:
             baselines = Baselines(table, protocol, inside)
             # Neither a volume that dropped out nor its replacement has the noise of its shell.
             kept, stand_ins = intact_volumes(protocol, dropouts)
-            if given.likely_averages is not None:
-                given = replace(given, likely_averages=given.likely_averages[kept])
             intact = VoxelTable(np.asarray(data[..., kept], order=table.order))
             noise = measure_noise(intact, protocol.select(kept), baselines, sample[whole], inside, given)
             noise = noise.select(stand_ins)
@@ -85,7 +84,7 @@ class Signals:
         rows = np.flatnonzero(
             self.table.flatten(mask)
             & ~self.saturated
-            & (self.baselines.overall_snr(self.noise.highest, self.noise.gain) > LOWEST_SNR)
+            & (self.baselines.overall_snr(self.noise.highest, self.noise.gain) > self.lowest_snr)
         )
         if not len(rows):
             raise InputError(

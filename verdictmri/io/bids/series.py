@@ -64,9 +64,9 @@ def read_series(files: SeriesFiles, sidecar: Sidecar, supplied: ProtocolFile | N
             averages = stated_averages(Protocol(bvals, **timings.columns), table, supplied.name)
             if bvecs is None and supplied.lists_volumes and lists_these_volumes(table, timed):
                 bvecs = table.bvecs
-        protocol = Protocol(bvals, bvecs, averages=averages, **timings.columns).rotated(
-            bvec_to_scanner(image.grid.affine)
-        )
+        protocol = Protocol(
+            bvals, bvecs, averages=averages, likely_averages=sidecar.averages, **timings.columns
+        ).rotated(bvec_to_scanner(image.grid.affine))
     if lacks_b0s_by_unknown_te(protocol):
         protocol = as_one_echo_if_divided(protocol, image.read(np.flatnonzero(protocol.is_b0)))
         if np.isfinite(protocol.te_ms).all():

@@ -24,7 +24,6 @@ class GivenNoise:
     sigma: tuple[float, ...] = ()  # the scatter of all series, or of each
     image: np.ndarray | None = None  # the scatter of a b0, on the grid
     floor: float | None = None
-    likely_averages: np.ndarray | None = None  # per volume, from the sidecars: a hint
 
 
 @dataclass(frozen=True)
@@ -104,7 +103,7 @@ def measure_noise(
     if given.sigma and not any(given.sigma):
         return ScanNoise(np.zeros(len(protocol)), None if not given.floor else np.full(len(protocol), given.floor))
     is_certain = bool(np.isfinite(protocol.averages[~protocol.is_b0]).all())
-    ratio = _floor_over_scatter(protocol, protocol.averages if is_certain else given.likely_averages)
+    ratio = _floor_over_scatter(protocol, protocol.averages if is_certain else protocol.likely_averages)
 
     def surveyed(rows: np.ndarray) -> tuple[Patches | None, Survey | None]:
         if not (patches := read_patches(table, protocol, rows, baselines.is_bright)):
@@ -134,9 +133,9 @@ def measure_noise(
     return replace(noise, is_floor_assumed=not is_floor_known, is_floor_in_doubt=is_in_doubt and not is_stated)
 
 
-def _floor_over_scatter(protocol: Protocol, averages: np.ndarray | None) -> np.ndarray | None:
+def _floor_over_scatter(protocol: Protocol, averages: np.ndarray) -> np.ndarray | None:
     """Per volume, if magnitudes were averaged. A trace image holds three directions."""
-    if averages is None or not (averages > 1).any():
+    if not (averages > 1).any():
         return None
     counts = {volume: len(shell.volumes) for shell in protocol.shells for volume in shell.volumes}
     is_trace = np.array([counts.get(volume) == 1 for volume in range(len(protocol))]) & ~protocol.bvecs.any(axis=1)
