@@ -6,7 +6,7 @@ from hashlib import file_digest, sha256
 from pathlib import Path
 
 from verdictmri.errors import InputError
-from verdictmri.io.bids.discovery import Selection, SeriesFiles
+from verdictmri.io.bids.discovery import Selection, SeriesFiles, loose_series
 from verdictmri.io.bids.scans import Scan
 from verdictmri.io.bids.series import read_series
 from verdictmri.io.bids.sidecars import Sidecar
@@ -35,7 +35,7 @@ def series_checksum(files: SeriesFiles) -> str:
 
 
 def source_name(files: SeriesFiles, root: Path) -> str:
-    return files.image.relative_to(root).as_posix()
+    return files.image.name if files.is_loose else files.image.relative_to(root).as_posix()
 
 
 def source_checksums(scan: Scan, root: Path) -> dict[str, str]:
@@ -45,6 +45,8 @@ def source_checksums(scan: Scan, root: Path) -> dict[str, str]:
 
 def series_by_source(root: Path, participant: str) -> dict[str, SeriesFiles]:
     """The participant's series as they are now, by their paths within the dataset."""
+    if root.is_file():
+        return {root.name: loose_series(root)}
     if not (root / f"sub-{participant}").is_dir():
         return {}
     sessions = Selection(root).files_of(participant).values()

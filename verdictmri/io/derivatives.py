@@ -12,6 +12,7 @@ import numpy as np
 
 from verdictmri.atomic import SCRATCH, staging, swap_in, write_bytes
 from verdictmri.errors import InputError
+from verdictmri.io.bids.discovery import resolved
 from verdictmri.io.checksums import file_checksum
 from verdictmri.io.nifti import Grid, ImageFile, write_image
 from verdictmri.io.results import RESULT_IMAGES, Result, results_in, sidecar_path
@@ -54,22 +55,26 @@ def require_usable_output(out: Path, bids: Path) -> None:
 def describe_output(out: Path, bids: Path) -> None:
     """Write the dataset's description, unless there is one: users add to it."""
     try:
-        raw = Path(relpath(bids.resolve(), out.resolve())).as_posix()
+        raw = Path(relpath(resolved(bids), out.resolve())).as_posix()
     except ValueError:  # on Windows, no relative path leads to another drive
-        raw = bids.resolve().as_uri()
+        raw = resolved(bids).as_uri()
     for name, content in derivative_files("verdictmri maps", raw).items():
         write_bytes(out / name, content, out / SCRATCH, replace=False)
+    if (linked := raw_dataset(out)) and linked.is_file() and linked != resolved(bids):
+        # The maps of another single image are being replaced.
+        description = read_json(out / DESCRIPTION) | {"DatasetLinks": {"raw": raw}}
+        write_bytes(out / DESCRIPTION, json_bytes(description), out / SCRATCH)
 
 
 def raw_dataset(out: Path) -> Path | None:
-    """The dataset that an output folder was made from, if it is still where it was."""
+    """The dataset or image that an output folder was made from, if it is still where it was."""
     links = read_json(out / DESCRIPTION).get("DatasetLinks") if (out / DESCRIPTION).exists() else None
     if not isinstance(links, dict) or not isinstance(link := links.get("raw"), str):
         return None
     from urllib.request import url2pathname  # late, since it brings in all of HTTP
 
     raw = Path(url2pathname(urlsplit(link).path)) if link.startswith("file:") else out.resolve() / link
-    return raw.resolve() if raw.is_dir() else None
+    return resolved(raw) if raw.exists() else None
 
 
 @dataclass(frozen=True)

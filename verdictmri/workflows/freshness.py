@@ -6,7 +6,7 @@ from json import dumps, loads
 from pathlib import Path
 
 from verdictmri.errors import InputError, Problems, listing
-from verdictmri.io.bids.discovery import Selection
+from verdictmri.io.bids.discovery import Selection, resolved
 from verdictmri.io.bids.names import name_of
 from verdictmri.io.bids.scans import Scan, find_sessions
 from verdictmri.io.checksums import series_by_source, series_checksum, source_name
@@ -20,7 +20,7 @@ def current_results(bids: Path | None, results: list[Result]) -> tuple[list[Resu
     """Those to use, and notices. One whose scan is gone is left out, and one whose scan changed is refused."""
     kept, notices, unchecked, problems = [], [], [], Problems()
     for label, own in groupby(results, lambda result: result.scan["sub"]):
-        participant = _Participant(bids.resolve(), label, list(own)) if bids else None
+        participant = _Participant(resolved(bids), label, list(own)) if bids else None
         for result in participant.results if participant else own:
             with problems.gathering():
                 if participant and (reason := participant.reason_to_leave_out(result)):

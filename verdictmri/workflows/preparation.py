@@ -1,7 +1,7 @@
 """All that comes before a fit. `inspect` runs the same steps, so it finds whatever a fit would refuse."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -94,15 +94,17 @@ def check_scan(scan: Scan, inputs: Inputs, physics: ModelChoice) -> SignalModel:
 def scan_notices(scan: Scan, model: SignalModel) -> list[str]:
     notices = [notice for series in scan.series for notice in series.notices]
     protocol = scan.protocol
-    if not model.is_log_linear:
+    if model.is_log_linear:
+        used = np.concatenate([*log_linear_groups(model, protocol), np.flatnonzero(~in_b_range(model, protocol))])
+        if unused := [shell for shell in protocol.shells if not np.isin(shell.volumes, used).any()]:
+            notices.append(
+                f"Not used, having no other b-value of the same echo time, or oscillating: {listing(unused)}."
+            )
+    elif not model.needs_one_gain:
         for echo in Scaling.of(model, protocol).echoes:
             if lenders := [scan.series[n].name for n in np.unique(protocol.series[echo.b0s]) if n != echo.series]:
                 borrower = scan.series[echo.series].name
                 notices.append(f"{borrower}: has no b0 of its own; using {listing(lenders)}, assumed of equal gain.")
-    else:
-        used = np.concatenate([*log_linear_groups(model, protocol), np.flatnonzero(~in_b_range(model, protocol))])
-        if unused := [shell for shell in protocol.shells if not np.isin(shell.volumes, used).any()]:
-            notices.append(f"Not used, having no other b-value of the same echo time: {listing(unused)}.")
     return list(dict.fromkeys(notices))
 
 
@@ -113,13 +115,18 @@ class Prepared:
     notices: list[str]
 
 
-def prepare_scan(scan: Scan, inputs: Inputs, threads: int) -> Prepared:
-    given = read_mask(find_mask(inputs.mask, scan.entities), scan.series[0].image.grid) if inputs.mask else None
+def prepare_scan(scan: Scan, inputs: Inputs, threads: int, may_be_all_noise: bool = False) -> Prepared:
+    """With `may_be_all_noise`, images in which nothing stands out of the noise are taken as they are."""
+    given = read_mask(mask_file(scan, inputs.mask), scan.series[0].image.grid) if inputs.mask else None
     assembled = assemble(scan, _given_noise(scan, inputs.noise), inputs.noise, inputs.correct_motion, threads, given)
     signals = assembled.signals
     mask = signals.foreground() if given is None else given
-    signals.fittable(mask)
     notices = []
+    if may_be_all_noise and not inputs.noise.sigma and not mask.any() and given is None:
+        signals, mask = replace(signals, lowest_snr=0), signals.table.unflatten(signals.baselines.brightness > 0)
+        assembled = replace(assembled, signals=signals)
+        notices.append("No tissue stands out of the noise. All voxels are taken, but their values mean nothing.")
+    signals.fittable(mask)
     if clipped := int(signals.saturated.sum()):
         notices.append(f"{clipped} voxels are saturated, and are not fitted.")
     if signals.noise.is_floor_assumed:
@@ -143,6 +150,11 @@ def prepare_scan(scan: Scan, inputs: Inputs, threads: int) -> Prepared:
     return Prepared(assembled, mask, notices)
 
 
+def mask_file(scan: Scan, source: Path) -> Path:
+    """A file outside a dataset is only called sub-01, so the name of its mask tells nothing."""
+    return source if scan.is_loose and not source.is_dir() else find_mask(source, scan.entities)
+
+
 def describe_dropouts(scan: Scan, signals: Signals) -> list[dict[str, Any]]:
     """Volumes are numbered as in their files."""
     origins = [{"Series": one.name, "Volume": int(volume)} for one in scan.series for volume in one.volumes]
@@ -156,5 +168,4 @@ def _given_noise(scan: Scan, options: NoiseOptions) -> GivenNoise:
         if file.volumes != 1 or not file.grid.matches(scan.series[0].image.grid):
             raise InputError(f"{file.path}: is not one volume on the grid of {scan.series[0].name}, as sigma must be.")
         image = file.read()[..., 0]
-    averages = np.concatenate([np.full(len(one.protocol), one.sidecar.averages) for one in scan.series])
-    return GivenNoise(options.sigma, image, options.floor, averages)
+    return GivenNoise(options.sigma, image, options.floor)

@@ -16,6 +16,8 @@ _SUFFIXES = ("T2w", "FLAIR", "T1w")  # the most like a b0 first
 
 def read_anatomy(scan: Scan, grid: Grid, mask: np.ndarray) -> tuple[Path, np.ndarray] | None:
     """One of the scan's own session that covers most of the mask, on the grid. Another day's would not line up."""
+    if scan.is_loose:
+        return None
     folder = scan.series[0].files.image.parent.parent / "anat"
     for path in (path for suffix in _SUFFIXES for path in sorted(folder.glob(f"sub-*_{suffix}.nii*"))):
         if (entities := entities_of(path)).get("part", "mag") != "mag" or not same_space(entities, scan.entities):

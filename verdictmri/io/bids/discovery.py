@@ -10,6 +10,7 @@ from verdictmri.io.bids.names import LABEL, applies_to, entities_of, same_label,
 from verdictmri.runtime import log
 from verdictmri.text import natural_order, read_json
 
+LOOSE_LABEL = "01"
 _IMAGES, _COMPANIONS = (".nii", ".nii.gz"), (".json", ".bval", ".bvec")
 # Suffixes of images that may have gradient files and yet are no diffusion series.
 _OTHER_IMAGES = ("adc", "expadc", "trace", "fa", "colfa", "s0map", "sbref", "epi", "dwiref", "dwimap", "mask", "dseg")
@@ -26,10 +27,11 @@ class SeriesFiles:
     bval: Path | None
     bvec: Path | None
     filtered_out: bool
+    is_loose: bool = False  # it lies in no dataset, so its name means nothing
 
     @property
     def entities(self) -> dict[str, str]:
-        return entities_of(self.image)
+        return {"sub": LOOSE_LABEL} if self.is_loose else entities_of(self.image)
 
 
 @dataclass
@@ -41,7 +43,7 @@ class SessionFiles:
 
 @dataclass(frozen=True)
 class Selection:
-    """Which part of a dataset to use. Labels are without `sub-` and `ses-`."""
+    """Which part of a dataset to use, or one image outside any. Labels are without `sub-` and `ses-`."""
 
     root: Path
     participants: tuple[str, ...] = ()
@@ -51,12 +53,20 @@ class Selection:
     def participant_labels(self) -> list[str]:
         if self.participants:
             return list(dict.fromkeys(self.participants))
+        if not self.root.is_dir():
+            return [LOOSE_LABEL]
         if not (labels := list(_labelled_folders(self.root, "sub"))):
             raise InputError(f"{self.root}: has no sub-* folder. Give the top folder of a BIDS dataset.")
         return labels
 
     def files_of(self, participant: str) -> dict[str | None, SessionFiles]:
         """By the label of each chosen session. No other participant's folder is opened."""
+        if not self.root.is_dir():
+            if participant != LOOSE_LABEL or self.sessions or self.filters:
+                raise InputError(
+                    f"{self.root}: is one image, and is written as sub-{LOOSE_LABEL}. Give no labels or filter."
+                )
+            return {None: SessionFiles([loose_series(self.root)])}
         if not (home := self.root / f"sub-{participant}").is_dir():
             present = listing(Selection(self.root).participant_labels())
             raise InputError(f"{self.root}: has no participant '{participant}'. It has {present}.")
@@ -106,6 +116,25 @@ class Selection:
             if not matches:
                 return False
         return True
+
+
+def resolved(root: Path) -> Path:
+    """An image may be a link into a store, as in DataLad, but its gradient files lie beside the link."""
+    return root.resolve() if root.is_dir() else root.parent.resolve() / root.name
+
+
+def loose_series(image: Path) -> SeriesFiles:
+    """An image with the files of the same name beside it."""
+    stem, found = re.subn(r"(?i)\.nii(\.gz)?$", "", image.name)
+    if not found:
+        raise InputError(f"{image}: is no NIfTI image (.nii or .nii.gz). For DICOM, use `verdictmri import`.")
+    beside = [path for path in _entries(image.parent, "*") if path.stem == stem]
+    sidecars, bvals, bvecs = (
+        [path for path in beside if path.suffix.lower() in (ending, f"{ending}s")] for ending in _COMPANIONS
+    )
+    if twins := next((paths for paths in (sidecars, bvals, bvecs) if len(paths) > 1), None):
+        raise InputError(f"{twins[0]}: and {twins[1].name} both describe {image.name}. Remove one.")
+    return SeriesFiles(image, sidecars, next(iter(bvals), None), next(iter(bvecs), None), False, is_loose=True)
 
 
 def read_filters(path: Path) -> dict[str, Any]:

@@ -36,6 +36,10 @@ class Scan:
         return name_of(self.entities)
 
     @property
+    def is_loose(self) -> bool:
+        return self.series[0].files.is_loose
+
+    @property
     def protocol(self) -> Protocol:
         return Protocol.join([series.protocol for series in self.series])
 
