@@ -8,12 +8,18 @@ from verdictmri.version import __version__
 
 if TYPE_CHECKING:
     from verdictmri.acquisition.protocol import Protocol
-    from verdictmri.api import fit
+    from verdictmri.api import fit, predict
+    from verdictmri.workflows.loading import load
 
-__all__ = ["InputError", "Protocol", "__version__", "fit"]
+__all__ = ["InputError", "Protocol", "__version__", "fit", "load", "predict"]
 
 # Imported on first use: torch takes a second or two, and `--help` should not wait for it.
-_HOMES = {"Protocol": "verdictmri.acquisition.protocol", "fit": "verdictmri.api"}
+_HOMES = {
+    "Protocol": "verdictmri.acquisition.protocol",
+    "fit": "verdictmri.api",
+    "predict": "verdictmri.api",
+    "load": "verdictmri.workflows.loading",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,8 +1,9 @@
-"""Fitting arrays."""
+"""Fitting arrays, and the signal that maps stand for."""
 
 from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,16 +15,20 @@ from verdictmri.errors import InputError, listing
 from verdictmri.fitting.choice import with_network_of_weights
 from verdictmri.fitting.options import FitOptions
 from verdictmri.models.choice import ModelChoice, load_model
-from verdictmri.models.requirements import require_support
+from verdictmri.models.prediction import predicted_signal
+from verdictmri.models.requirements import require_settings, require_support
 from verdictmri.pipeline import Pipeline, sample_voxels
 from verdictmri.preprocess.noise.given import NoiseOptions
 from verdictmri.preprocess.noise.scan_noise import GivenNoise
 from verdictmri.preprocess.signals import Signals
 from verdictmri.runtime import log
 
+if TYPE_CHECKING:
+    from nibabel.spatialimages import SpatialImage
+
 
 def fit(
-    signals: ArrayLike,
+    signals: "ArrayLike | SpatialImage",
     protocol: Protocol,
     method: str = "dl",
     *,
@@ -37,8 +42,8 @@ def fit(
     solver: str = "batched",
     noise_model: str = "rician",
     priors: str | PathLike[str] | None = None,
-    mask: ArrayLike | None = None,
-    sigma: ArrayLike | None = None,
+    mask: "ArrayLike | SpatialImage | None" = None,
+    sigma: "ArrayLike | SpatialImage | None" = None,
     noise_floor: float | None = None,
     spatial: bool = False,
     voxelwise: bool = False,
@@ -50,6 +55,7 @@ def fit(
     """Fit raw magnitude signals of shape (..., volumes), and return float32 maps of shape (...) by name.
 
     Args:
+        signals: an array, or a nibabel image, which also gives the voxel size.
         method: "dl" for a network, trained and cached on first use; "nlls" for least squares; "amico"; or "bayes".
         signal_model: the name of a built-in model, or a model file. By default, one that suits the directions.
         fix, bounds, b_range: its constants and bounds by name, and the lowest and highest b that are fitted.
@@ -57,7 +63,8 @@ def fit(
         self_supervised: train the network further on these signals.
         priors: for "bayes" with two exponentials, a file that `fit-bayes` wrote, instead of learning them here.
         solver, noise_model: for "nlls": "batched" or "scipy", and "rician" or "gaussian".
-        mask: of shape (...). Maps are 0 outside it. By default all voxels are fitted.
+        mask: of shape (...), or an image. Maps are 0 outside it. By default all voxels are fitted; with a voxel
+            size, all tissue, and the rest is NaN.
         sigma: the scatter of a b0 in the units of the signals: for all series, for each, or as an image of shape (...).
         noise_floor: the σ of one excitation, or 0 for real values. By default, both are estimated.
         voxel_size: in mm. It makes the signals an image, in which neighbours take the prior's pull out of "dl" and
@@ -71,6 +78,10 @@ def fit(
     Raises:
         InputError: the input cannot give a trustworthy map; the message says why.
     """
+    if any(hasattr(given, "dataobj") for given in (signals, mask, sigma)):
+        from verdictmri.io.image_arguments import as_arrays  # late, since arrays need no imaging library
+
+        signals, mask, sigma, voxel_size = as_arrays(signals, mask, sigma, voxel_size)
     levels = np.asarray(() if sigma is None else sigma, dtype=float)
     is_image = levels.ndim > 1 or (levels.size > protocol.series_count and levels.shape == np.shape(signals)[:-1])
     noise = NoiseOptions(() if is_image else tuple(levels.ravel().tolist()), floor=noise_floor)
@@ -131,5 +142,33 @@ def fit(
         log.warning(
             "Notice: volume %d dropped out in slice %s (from 0), and is left out there.", volume, listing(slices)
         )
-    pipeline = Pipeline.prepare(options, protocol, lambda physics: [sample_voxels(physics, prepared, inside)])
-    return pipeline.run(prepared, inside, size if is_spatial else None).maps
+    # As in the commands, the air must not be among the neighbours.
+    chosen = prepared.foreground() if is_spatial and mask is None else inside
+    pipeline = Pipeline.prepare(options, protocol, lambda physics: [sample_voxels(physics, prepared, chosen)])
+    maps = pipeline.run(prepared, chosen, size if is_spatial else None).maps
+    for values in maps.values() if chosen is not inside else ():
+        values[~chosen] = np.nan
+    return maps
+
+
+def predict(
+    maps: Mapping[str, ArrayLike],
+    protocol: Protocol,
+    signal_model: str | PathLike[str] | None = None,
+    *,
+    fix: Mapping[str, float] | None = None,
+) -> np.ndarray:
+    """S/S0 of these maps for each volume of the protocol: float32, (..., volumes).
+
+    Args:
+        maps: as `fit` returns them, or numbers. One fraction may be left out, and follows from the others.
+        protocol: any, not only that of the fit.
+        signal_model, fix: as they were given to `fit`.
+
+    S0 is the b0 of each echo time. For a model that fits `s0`, it is that map, so any T2 and T1 are included.
+    """
+    model = ModelChoice(None if signal_model is None else load_model(signal_model), fix or {}).model_for(protocol)
+    require_settings(protocol, model)
+    if strangers := [name for name in maps if f"{name}sd" in maps and name not in model.all_parameters]:
+        raise InputError(f"{model.name} has no {listing(strangers)}. Give the signal_model of the fit.")
+    return predicted_signal(model, protocol, maps)

@@ -87,5 +87,6 @@ OTHER_MAPS = {
     ),
     "s0": Quantity("Signal without diffusion weighting", "arbitrary", (0, 0)),
     "sigma": Quantity("Scatter of the noise in a b0 image", "arbitrary", (0, 0)),
+    "predicted": Quantity("The fitted signal of each volume, in the order of the sources", "arbitrary", (0, 0)),
     "bic": Quantity("Bayesian information criterion: lower is better", "1", (0, 0)),
 }

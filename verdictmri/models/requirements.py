@@ -21,8 +21,7 @@ def require_support(protocol: Protocol, model: SignalModel) -> None:
     if model.is_log_linear:
         log_linear_groups(model, protocol)
         return
-    if model.needs_timings and not protocol.has_timings:
-        raise InputError(f"{model.name} needs δ and Δ for every shell: give small_delta_ms and big_delta_ms.")
+    require_settings(protocol, model)
     if model.has_relaxation:
         _require_relaxation_times(model, protocol)
     fitted, problems = fitted_volumes(model, protocol)[1], Problems()
@@ -34,19 +33,30 @@ def require_support(protocol: Protocol, model: SignalModel) -> None:
     problems.refuse_if_any()
 
 
-def _require_relaxation_times(model: SignalModel, protocol: Protocol) -> None:
-    t2s, t1s = ({getattr(one, key) for one in model.compartments} - {None} for key in ("t2", "t1"))
-    for names, times, what, keys in (
+def require_settings(protocol: Protocol, model: SignalModel) -> None:
+    """What the equation needs of each volume."""
+    if model.needs_timings and not protocol.has_timings:
+        raise InputError(f"{model.name} needs δ and Δ for every shell: give small_delta_ms and big_delta_ms.")
+    for names, times, what, keys in _relaxation(model, protocol):
+        if names and np.isnan(times).any():
+            raise InputError(f"{model.name} has {listing(names)}, so it needs the {what} of every volume ({keys}).")
+
+
+def _relaxation(model: SignalModel, protocol: Protocol) -> list[tuple[list[str], np.ndarray, str, str]]:
+    """For T2 and for T1: the parameters, the times that show them, and what those are called."""
+    t2s = sorted({one.t2 for one in model.compartments if one.t2})
+    t1s = sorted({one.t1 for one in model.compartments if one.t1})
+    return [
         (t2s, protocol.te_ms, "echo time", "EchoTime, or te_ms"),
         (t1s, protocol.tr_ms, "repetition time", "RepetitionTime, or tr_ms"),
-    ):
-        if names and np.isnan(times).any():
-            raise InputError(
-                f"{model.name} has {listing(sorted(names))}, so it needs the {what} of every volume ({keys})."
-            )
-        if (free := sorted(name for name in names if model[name].is_free)) and np.ptp(times) < 0.05 * times.min():
+    ]
+
+
+def _require_relaxation_times(model: SignalModel, protocol: Protocol) -> None:
+    for names, times, what, _ in _relaxation(model, protocol):
+        if (free := [name for name in names if model[name].is_free]) and np.ptp(times) < 0.05 * times.min():
             raise InputError(f"{model.name} needs several {what}s to fit {listing(free)}. Or fix it.")
-    if model.fits_s0 and not t2s and np.ptp(protocol.te_ms) > TE_TOLERANCE_MS:
+    if model.fits_s0 and not any(one.t2 for one in model.compartments) and np.ptp(protocol.te_ms) > TE_TOLERANCE_MS:
         raise InputError(f"{model.name} fits S0 and T1, so with several echo times it needs a t2 too.")
 
 
