@@ -77,6 +77,15 @@ def is_for_the_brain(model: SignalModel) -> bool:
     return model.has_axis or model.is_powder_average
 
 
+def typical_tissues(model: SignalModel) -> dict[str, dict[str, float]]:
+    """The model's scalars in the phantom's outer tissue and in its tumour, and `t2` in ms."""
+    organ, found = _BRAIN if is_for_the_brain(model) else _PROSTATE, {}
+    for name, tissue in {"benign": organ[0], "malignant": organ[4]}.items():
+        fields = {key: torch.tensor([getattr(tissue, key)], dtype=torch.float64) for key in Tissue._fields[1:]}
+        found[name] = {"t2": float(tissue.t2_ms)} | {key: float(v) for key, v in _model_values(model, fields).items()}
+    return found
+
+
 class Phantom:
     def __init__(self, model: SignalModel, extent_mm: np.ndarray, seed: int, in_pelvis: bool = False) -> None:
         """The body is centred on the origin and nearly fills `extent_mm` along right, anterior and superior."""
