@@ -1,5 +1,6 @@
 """How to fit: the options that the command line and the Python API share."""
 
+import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -46,6 +47,8 @@ class FitOptions:
     seed: int = 0
     spatial: bool = False
     voxelwise: bool = False
+    predicted: bool = False  # the fitted signal is written too
+    suffix: str = ""  # the user's own end of the label
 
     def __post_init__(self) -> None:
         for name, allowed in {"method": METHODS, "solver": SOLVERS, "noise_model": NOISE_MODELS}.items():
@@ -53,6 +56,8 @@ class FitOptions:
                 raise InputError(f"There is no {name} '{getattr(self, name)}'. Choose from: {', '.join(allowed)}.")
         if self.spatial and self.voxelwise:
             raise InputError("spatial pools neighbours, and voxelwise uses none. Give one of the two.")
+        if not re.fullmatch("[A-Za-z0-9]{0,32}", self.suffix):
+            raise InputError(f"The label is {self.suffix!r}. Give up to 32 letters and digits, as BIDS asks.")
         if self.nprocs is not None and self.nprocs < 1:
             raise InputError(f"nprocs is {self.nprocs}. Give 1 or more.")
         for method, names in _OWN_OPTIONS.items():
@@ -96,7 +101,7 @@ class FitOptions:
             name += "scipy"
         if self.self_supervised and not self.recipe.learns_from_scans:
             name += "ss"
-        return name + "spatial" * self.spatial + "voxelwise" * self.voxelwise
+        return name + "spatial" * self.spatial + "voxelwise" * self.voxelwise + self.suffix
 
     def is_levelled(self, model: SignalModel) -> bool:
         """Whether a fixed prior's pull is taken out. One that is learned from the study is left to act."""

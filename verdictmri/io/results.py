@@ -79,6 +79,13 @@ class Result:
     def quantity(self, label: str) -> Quantity:
         return self.signal_model.quantity(self._names[label])
 
+    def is_determined(self, label: str) -> bool:
+        """False for a map of a parameter that the scan left open, and for its SD."""
+        return not self.sidecar.get("NotDetermined", {}).keys() & {
+            self._names[label],
+            self._names[label].removesuffix("sd"),
+        }
+
     def describes_tissue(self, label: str) -> bool:
         return self._names[label] in (*self.signal_model.free, "cellularity")
 

@@ -43,7 +43,7 @@ def export_dicom(
     for notice in notices:
         log.info("Notice: %s", notice)
     params = tuple(map(label_of, params))
-    offered = dict.fromkeys(label for result in results for label in result.maps if label != "axis")
+    offered = dict.fromkeys(label for result in results for label in result.maps if label not in ("axis", "predicted"))
     if unknown := [param for param in params if param not in offered]:
         raise InputError(f"{out}: has no map {listing(unknown)} that DICOM can hold. It has {listing(offered, 40)}.")
     sources = find_sources(source, [(result.grid, _texture(result, raw)) for result in results])
@@ -52,6 +52,9 @@ def export_dicom(
         fitter = f"{result.model} {result.desc}" + result.name.removeprefix(result.visit).replace("_", " ")
         usual = map(label_of, [*result.signal_model.bounds, f"{result.signal_model.main_map}sd"])
         for param in (param for param in params or usual if param in result.maps):
+            if not params and not result.is_determined(param):
+                log.info("Left out %s of %s: the scan does not determine it. --param exports it.", param, result.title)
+                continue
             name, values = result.maps[param].name.removesuffix("_dwimap.nii.gz"), own.cut(result.read(param))
             planned[dest / name] = MapSeries(
                 param, result.quantity(param), fitter, _FIRST_SERIES_NUMBER + len(planned), own, values

@@ -11,7 +11,7 @@ from verdictmri.models.choice import ModelChoice
 from verdictmri.models.requirements import require_support
 from verdictmri.preprocess.suitability import require_suitable_signals
 from verdictmri.workflows.preparation import Inputs, check_scan, prepare_scan, scan_notices
-from verdictmri.workflows.quality import shell_rows, shell_table
+from verdictmri.workflows.quality import shell_rows, shell_table, undetermined_parameters
 
 
 def inspect_dataset(inputs: Inputs, physics: ModelChoice, threads: int, show: Callable[[str], None]) -> list[str]:
@@ -36,16 +36,21 @@ def inspect_dataset(inputs: Inputs, physics: ModelChoice, threads: int, show: Ca
 
 def _describe(scan: Scan, inputs: Inputs, physics: ModelChoice, threads: int) -> tuple[list[str], Problems]:
     protocol, problems, notices = scan.protocol, Problems(), []
+    checked, undetermined = None, {}
     with problems.gathering():
-        notices += scan_notices(scan, check_scan(scan, inputs, physics))
+        notices += scan_notices(scan, checked := check_scan(scan, inputs, physics))
     shells = [shell.describe() for shell in protocol.shells]
     if protocol.shells:
         with problems.gathering():
-            prepared = prepare_scan(scan, inputs, threads)
+            prepared = prepare_scan(
+                scan, inputs, threads, may_be_all_noise=bool(physics.model and physics.model.is_log_linear)
+            )
             shells = shell_table(prepared.assembled.signals, prepared.mask)
             notices += prepared.notices
-            signals = prepared.assembled.signals
-            require_suitable_signals(signals, signals.fittable(prepared.mask), physics.model_for(protocol))
+            if checked:
+                signals = prepared.assembled.signals
+                require_suitable_signals(signals, signals.fittable(prepared.mask), checked)
+                undetermined = undetermined_parameters(checked, signals, prepared.mask)
 
     lines = []
     for series in scan.series:
@@ -70,4 +75,5 @@ def _describe(scan: Scan, inputs: Inputs, physics: ModelChoice, threads: int) ->
             continue
         supported.append(f"{name} (chosen)" if model is chosen else name)
     lines.append(f"Signal models supported: {listing(supported, 20) or 'none'}")
+    lines += [f"Not determined: {name}: {reason}." for name, reason in undetermined.items()]
     return lines + [f"Notice: {notice}" for notice in notices], problems

@@ -42,6 +42,20 @@ def shell_rows(shells: list[dict[str, Any]]) -> tuple[list[str], list[list[Any]]
     return [_COLUMNS[key] for key in keys], [[shell.get(key) for key in keys] for shell in shells]
 
 
+def undetermined_parameters(model: SignalModel, signals: Signals, mask: np.ndarray) -> dict[str, str]:
+    """With the reason for each, at the typical brightness and noise of the brighter half of the mask."""
+    from verdictmri.stats.determination import not_determined
+
+    protocol, noise, baselines = signals.protocol, signals.noise, signals.baselines
+    rows = _some(signals.fittable(mask), len(protocol))
+    rows = rows[baselines.brightness[rows] >= np.median(baselines.brightness[rows])]
+    levels = np.median(baselines.images[:, rows] / noise.gain_of(rows), axis=1).clip(min=1e-30)
+    b0 = np.full(len(protocol), levels.max(), float)
+    for echo, level in zip(find_echoes(protocol), levels, strict=True):
+        b0[echo.volumes] = b0[echo.b0s] = level
+    return not_determined(model, protocol, b0, noise.scatter, noise.scatter if noise.floor is None else noise.floor)
+
+
 def low_shells(protocol: Protocol, as_stated: bool) -> list[dict[str, Any]]:
     """The volumes that are in no shell, by b-value. Those up to 10 count as 0, unless they are taken as stated."""
     b = protocol.stated_bvals if as_stated else 1000 * protocol.b
@@ -65,9 +79,9 @@ def measured_and_fitted(
     """The shells' b-values, and their mean S/S0 as measured and as fitted, in each third of the main map's values."""
     import torch
 
-    from verdictmri.models.equation import SignalEquation
     from verdictmri.models.noise import expected_magnitude
     from verdictmri.models.normalisation import Normaliser
+    from verdictmri.models.prediction import predicted_signal
 
     table, protocol = signals.table, signals.protocol
     rows = _some(np.flatnonzero(table.flatten(fitted)), len(protocol))
@@ -76,11 +90,10 @@ def measured_and_fitted(
     if not model.is_log_linear:
         normaliser = Normaliser(model, protocol, raw)
         (measured, _, floor, _), seen = normaliser(raw, signals.noise.at(rows)), normaliser.weighted
-        values = {name: value for name, value in values.items() if name != "s0"}
-        unmapped = [name for name in model.fractions if name not in values]
-        left = 1 - sum((values[name] for name in model.fractions if name in values), torch.zeros(len(raw)))
-        values |= dict.fromkeys(unmapped, left)
-        predicted = expected_magnitude(SignalEquation(model, seen, raw).scaled(values, measured), floor.clamp_min(1e-9))
+        predicted = torch.from_numpy(predicted_signal(model, seen, values))
+        if model.fits_s0:
+            predicted *= ((predicted * measured).sum(1) / predicted.square().sum(1))[:, None]
+        predicted = expected_magnitude(predicted, floor.clamp_min(1e-9))
     else:
         volumes = log_linear_groups(model, protocol)[0]
         measured, seen = raw[:, volumes] / values["s0"][:, None], protocol.select(volumes).with_b0s_as_shells()

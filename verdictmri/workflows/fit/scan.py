@@ -15,7 +15,6 @@ from verdictmri.fitting.options import REVISION, FitOptions
 from verdictmri.io.bids.scans import Scan
 from verdictmri.io.checksums import are_unchanged, file_checksum, source_checksums
 from verdictmri.io.derivatives import NETWORKS, PRIORS, ResultSet, describe_output
-from verdictmri.io.masks import find_mask
 from verdictmri.io.results import SOURCE_PREFIX
 from verdictmri.io.texture import texture
 from verdictmri.models import builtin
@@ -24,8 +23,16 @@ from verdictmri.models.signal_model import SignalModel
 from verdictmri.preprocess.assembly import motion_table
 from verdictmri.runtime import allotted_cores, log
 from verdictmri.version import __version__
-from verdictmri.workflows.preparation import Inputs, Prepared, check_scan, describe_dropouts, prepare_scan, scan_notices
-from verdictmri.workflows.quality import low_shells, shell_table
+from verdictmri.workflows.preparation import (
+    Inputs,
+    Prepared,
+    check_scan,
+    describe_dropouts,
+    mask_file,
+    prepare_scan,
+    scan_notices,
+)
+from verdictmri.workflows.quality import low_shells, shell_table, undetermined_parameters
 
 if TYPE_CHECKING:
     from verdictmri.pipeline import Fitted
@@ -36,7 +43,9 @@ def fit_scan(scan: Scan, inputs: Inputs, out: Path, options: FitOptions, overwri
     model = check_scan(scan, inputs, options.physics)
     options.require_fit(model)
     root = inputs.selection.root
-    results = ResultSet(out, scan.entities, model, options.label, options.maps(model))
+    results = ResultSet(
+        out, scan.entities, model, options.label, (*options.maps(model), *(["predicted"] if options.predicted else []))
+    )
     fingerprint = _fingerprint(scan, model, inputs, options)
 
     def is_finished() -> bool:
@@ -44,7 +53,8 @@ def fit_scan(scan: Scan, inputs: Inputs, out: Path, options: FitOptions, overwri
         if revision not in (None, REVISION):
             log.info("%s: its maps are of an earlier revision of the method; --overwrite renews them", scan.name)
             return True
-        return revision is not None and (results.report_path.exists() or not report)
+        is_asked = {results.report_path: report, results.map_path("predicted"): options.predicted}
+        return revision is not None and all(path.exists() for path in is_asked if is_asked[path])
 
     if not overwrite and results.folder.exists():
         with results.locked():
@@ -54,10 +64,11 @@ def fit_scan(scan: Scan, inputs: Inputs, out: Path, options: FitOptions, overwri
     size = f"{len(scan.protocol)} volumes in {len(scan.series)} series"
     log.info("%s: fitting %s with %s (%s)", scan.name, model.name, options.label, size)
     threads = options.nprocs or allotted_cores()
-    prepared = prepare_scan(scan, inputs, threads)
+    prepared = prepare_scan(scan, inputs, threads, may_be_all_noise=model.is_log_linear)
     for notice in scan_notices(scan, model) + prepared.notices:
         log.info("Notice: %s", notice)
 
+    from verdictmri.models.prediction import predicted_images
     from verdictmri.pipeline import Pipeline
     from verdictmri.workflows.fit.report import scan_report
     from verdictmri.workflows.fit.study import study_samples
@@ -76,14 +87,19 @@ def fit_scan(scan: Scan, inputs: Inputs, out: Path, options: FitOptions, overwri
             write_bytes(kept / learned.file_name, learned.content, out / SCRATCH)
     fitted = pipeline.run(signals, prepared.mask, grid.voxel_size)
     maps = fitted.maps
-    sidecar = _sidecar(scan, inputs, prepared, model, options, fitted) | {"Fingerprint": fingerprint}
-    describe_output(out, inputs.selection.root)
+    sidecar = _sidecar(scan, inputs, prepared, model, options, fitted)
+    sidecar["Fingerprint"] = fingerprint
+    for name, reason in sidecar["NotDetermined"].items():
+        log.info("Notice: %s is not determined by this scan: %s.", name, reason)
     if learned:
         sidecar["NetworkSHA256" if options.method == "dl" else "PriorsSHA256"] = learned.sha256
     page = scan_report(scan, prepared, model, options, maps, sidecar) if report else b""
+    if options.predicted:
+        maps["predicted"] = predicted_images(model, fitted.protocol, maps, signals.table.unflatten(signals.table.data))
     with results.locked() as scratch:
         # Another job may have written these files meanwhile.
         if overwrite or not is_finished():
+            describe_output(out, root)
             motion = motion_table(scan, prepared.assembled).encode()
             results.write(
                 scratch, maps, prepared.mask, grid, sidecar, motion, page, threads, root if overwrite else None
@@ -117,6 +133,7 @@ def _sidecar(
         "Shells": shell_table(assembled.signals, prepared.mask),
         "NoiseGiven": bool(inputs.noise.sigma or inputs.noise.sigma_image),
         **assembled.signals.noise.describe(scan.protocol, assembled.signals.fittable(prepared.mask)),
+        "NotDetermined": undetermined_parameters(model, assembled.signals, prepared.mask),
         "Dropouts": describe_dropouts(scan, assembled.signals),
         "LargestShiftMm": round(max(shifts), 2) if shifts and np.isfinite(shifts).all() else None,
         "MedianChi2": float(f"{np.nanmedian(chi2):.3g}"),
@@ -133,7 +150,7 @@ def _fingerprint(scan: Scan, model: SignalModel, inputs: Inputs, options: FitOpt
     files += [
         path
         for path in (
-            inputs.mask and find_mask(inputs.mask, scan.entities),
+            inputs.mask and mask_file(scan, inputs.mask),
             options.weights,
             options.priors,
             inputs.noise.sigma_image,
@@ -151,4 +168,6 @@ def _fingerprint(scan: Scan, model: SignalModel, inputs: Inputs, options: FitOpt
     ]
     if inputs.noise.describe() or np.isfinite(scan.protocol.averages).any():
         parts += [inputs.noise.describe(), inputs.noise.floor, scan.protocol.averages.tolist()]
+    if model.has_t1:
+        parts.append(scan.protocol.tr_ms.tolist())
     return sha256(json.dumps([*parts, *map(file_checksum, files)]).encode()).hexdigest()

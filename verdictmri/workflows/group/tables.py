@@ -13,7 +13,7 @@ from verdictmri.stats.differences import compare, holm, outlying
 from verdictmri.stats.repeatability import agreement, compare_repeatability, repeatability
 from verdictmri.workflows.group.cohort import Pool, Regions
 
-DIRECTIONAL = ("axis", "theta", "phi")  # angles wrap, so their means and ranks mean nothing
+_NOT_SCALARS = ("axis", "theta", "phi", "predicted")  # angles wrap, so their means and ranks mean nothing
 _VIOLIN_POINTS = 300
 # For each measure of quality, the direction in which it is worse, and the least gap that matters.
 _QUALITY = {
@@ -36,13 +36,17 @@ class GroupTables:
         medians: dict[tuple[str, str, str], dict[Pool, dict[Result, float]]] = defaultdict(dict)
         for pool in pools:
             # A parameter at a time, so that only its voxels are in memory.
-            for param in dict.fromkeys(p for result in pool.results for p in result.maps if p not in DIRECTIONAL):
+            for param in dict.fromkeys(p for result in pool.results for p in result.maps if p not in _NOT_SCALARS):
                 for roi, found in self._describe(pool, param, regions).items():
                     medians[roi, pool.key["model"], param][pool] = found
             self.tables["quality"] += _quality(pool)
         for (roi, model, param), by_pool in medians.items():
             self._repeatability(roi, param, by_pool)
             self._between_fitters({"roi": roi, "model": model, "param": param}, by_pool)
+        for name in ("comparisons", "repeatability", "repeatability_tests", "agreement"):
+            for row in self.tables[name]:
+                own = [pool for pool in pools if _is_about(row, pool)]
+                row |= _determined([result for pool in own for result in pool.results], row["param"])
         self.tables["comparisons"].sort(key=lambda row: row["level"])
         _adjust(self.tables["comparisons"], "level", "model", "desc", "variant")
         _adjust(self.tables["repeatability_tests"], "model")
@@ -54,7 +58,7 @@ class GroupTables:
         for result in (result for result in pool.results if param in result.maps):
             for roi, values in regions.values(result, param).items():
                 row = _identity(result) | {"roi": roi} | pool.key | {"param": param} | _summary(values)
-                self.tables["roi_stats"].append(row)
+                self.tables["roi_stats"].append(row | _determined([result], param))
                 if len(values) and result.describes_tissue(param):
                     medians[roi][result] = float(row["median"])
                     if result.scan["sub"] in self._groups:
@@ -119,6 +123,19 @@ def _pairs(medians: dict[Result, float], entity: str) -> dict[str, list[float]]:
             result.scan.get(entity), median
         )
     return {label: list(own.values())[:2] for (label, _), own in reversed(repeats.items()) if len(own) > 1}
+
+
+def _is_about(row: dict[str, Any], pool: Pool) -> bool:
+    sides = [(row.get(f"desc{side}"), row.get(f"variant{side}")) for side in ("", "_a", "_b")]
+    return row["model"] == pool.key["model"] and (pool.key["desc"], pool.variant) in sides
+
+
+def _determined(results: list[Result], param: str) -> dict[str, str | None]:
+    """No if any scan left the parameter open. Earlier releases did not judge it."""
+    results = [result for result in results if param in result.maps]
+    if not all(result.is_determined(param) for result in results):
+        return {"determined": "no"}
+    return {"determined": "yes" if all("NotDetermined" in result.sidecar for result in results) else None}
 
 
 def _identity(result: Result) -> dict[str, Any]:
