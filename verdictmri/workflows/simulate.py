@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -11,7 +10,7 @@ from verdictmri.acquisition.protocol import Protocol
 from verdictmri.atomic import SCRATCH, staging, write_bytes
 from verdictmri.errors import InputError
 from verdictmri.io.bids.gradients import bvec_to_scanner, format_rows
-from verdictmri.io.bids.sidecars import SETTING_KEYS
+from verdictmri.io.bids.sidecars import setting_fields
 from verdictmri.io.derivatives import DESCRIPTION, ResultSet, dataset_description, derivative_files
 from verdictmri.io.nifti import MAX_VALUES, Grid, write_image
 from verdictmri.models.choice import ModelChoice, describe_model
@@ -129,19 +128,7 @@ def _write_participant(
         write_image(stem.with_suffix(".nii.gz"), images, grid)
         stem.with_suffix(".bval").write_text(format_rows(stored.stated_bvals))
         stem.with_suffix(".bvec").write_text(format_rows(stored.bvecs.T))
-        stem.with_suffix(".json").write_bytes(json_bytes(_sidecar(stored)))
-
-
-def _sidecar(series: Protocol) -> dict[str, Any]:
-    fields: dict[str, Any] = {"MultipartID": "verdict"}
-    for (key, *_), timing in zip(SETTING_KEYS, series.settings, strict=True):
-        known = np.unique(timing[np.isfinite(timing)])
-        seconds = np.round(
-            (known if len(known) == 1 else np.nan_to_num(timing)) / (1 if key == "Cycles" else 1000), 6
-        ).tolist()
-        if known.any():
-            fields[key] = seconds[0] if len(known) == 1 else seconds
-    return fields
+        stem.with_suffix(".json").write_bytes(json_bytes({"MultipartID": "verdict"} | setting_fields(stored)))
 
 
 def _write_truth(results: ResultSet, anatomy: Anatomy, grid: Grid) -> None:

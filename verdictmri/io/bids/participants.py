@@ -1,11 +1,12 @@
-"""Groups, from a column of participants.tsv."""
+"""participants.tsv: groups from one of its columns, and a new row."""
 
 import re
 import unicodedata
 from pathlib import Path
 
 from verdictmri.errors import InputError, listing
-from verdictmri.table_reading import column_name, read_table
+from verdictmri.table_reading import Table, column_name, read_table
+from verdictmri.text import read_text
 
 MAX_GROUPS = 12
 _MISSING = ("", "-", "na", "nan", "#n/a", "null")
@@ -46,3 +47,21 @@ def read_groups(path: Path, column: str, participants: list[str]) -> dict[str, s
             f"Choose a column with 2 to {MAX_GROUPS} groups."
         )
     return groups
+
+
+def with_participant(path: Path, label: str) -> bytes:
+    """The table with a row for this participant. One that users have filled in keeps its rows and its separator."""
+    if not path.exists():
+        return f"participant_id\nsub-{label}\n".encode()
+    text = read_text(path)
+    if re.search(rf"(?<![\w-])sub-{label}(?![\w-])", text):
+        return path.read_bytes()
+    row = f"sub-{label}"
+    if table := Table.find(path, lambda cells: "participant_id" in map(column_name, cells)):
+        header = next(line for line in text.splitlines() if table.header[0] in line and table.header[-1] in line)
+        cells = (row if column_name(name) == "participant_id" else "n/a" for name in table.header)
+        row = max("\t,;|", key=header.count).join(cells)
+    elif column_name(text.partition("\n")[0]) != "participant_id":
+        raise InputError(f"{path}: has no column participant_id, so {row} cannot be added to it.")
+    ending = "\r\n" if "\r\n" in text else "\n"
+    return (text.rstrip("\r\n") + ending + row + ending).encode()

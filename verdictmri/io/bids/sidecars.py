@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from verdictmri.acquisition.protocol import SETTINGS
+from verdictmri.acquisition.protocol import SETTINGS, Protocol
 from verdictmri.acquisition.units import to_milliseconds
 from verdictmri.acquisition.waveforms import cycles_of
 from verdictmri.errors import InputError, Problems, blaming, listing
@@ -35,6 +35,19 @@ class Timings:
     def columns(self) -> dict[str, Any]:
         """As arguments of `Protocol`."""
         return dict(zip(SETTINGS, self.ms, strict=True))
+
+
+def setting_fields(series: Protocol) -> dict[str, Any]:
+    """Its settings as a sidecar gives them: one number, or one for each volume."""
+    fields: dict[str, Any] = {}
+    for (key, *_), timing in zip(SETTING_KEYS, series.settings, strict=True):
+        known = np.unique(timing[np.isfinite(timing)])
+        seconds = np.round(
+            (known if len(known) == 1 else np.nan_to_num(timing)) / (1 if key == "Cycles" else 1000), 6
+        ).tolist()
+        if known.any():
+            fields[key] = seconds[0] if len(known) == 1 else seconds
+    return fields
 
 
 class Sidecar:

@@ -52,7 +52,7 @@ def spare_b0s(scan: list[Series]) -> dict[str, str]:
     spare = {
         series.name: "only b0s, with another phase encoding than the shells"
         for series in scan
-        if series not in weighted and _distorted_differently(series, weighted[0])
+        if series not in weighted and distorted_differently(series, weighted[0])
     }
     rest = [series for series in scan if series.name not in spare]
     protocol = Protocol.join([series.protocol for series in rest])
@@ -69,7 +69,7 @@ def spare_b0s(scan: list[Series]) -> dict[str, str]:
 def require_one_distortion(scan: list[Series]) -> None:
     for series in scan[1:]:
         is_preprocessed = "desc" in series.files.entities or "space" in series.files.entities
-        if _distorted_differently(series, scan[0]) and not is_preprocessed:
+        if distorted_differently(series, scan[0]) and not is_preprocessed:
             raise InputError(
                 f"{series.files.image}: has another phase-encoding direction than {scan[0].name}, so the two are "
                 "distorted differently. Correct the distortion and name them desc-preproc, or choose one direction "
@@ -77,7 +77,7 @@ def require_one_distortion(scan: list[Series]) -> None:
             )
 
 
-def _distorted_differently(first: Series, second: Series) -> bool:
+def distorted_differently(first: Series, second: Series) -> bool:
     ours, theirs = (series.sidecar.phase_encoding(series.image.grid.affine) for series in (first, second))
     if ours is None or theirs is None:
         return {series.files.entities.get("dir", "").upper() for series in (first, second)} in _OPPOSITE_LABELS

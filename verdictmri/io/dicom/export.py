@@ -14,7 +14,8 @@ from pydicom.dataset import Dataset, FileMetaDataset
 from pydicom.uid import ExplicitVRLittleEndian, MRImageStorage, generate_uid
 from pydicom.valuerep import DSfloat
 
-from verdictmri.io.dicom.source import MAKER, Source
+from verdictmri.io.dicom.folder import MAKER
+from verdictmri.io.dicom.source import Source
 from verdictmri.models.parameters import Quantity
 from verdictmri.version import __version__
 

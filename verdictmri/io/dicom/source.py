@@ -1,21 +1,17 @@
 """The DICOM series that a scan was converted from. dcm2niix, which knows every vendor's geometry, places it."""
 
 import tempfile
-import warnings
-from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-import dcm2niix
 import numpy as np
 import pydicom
-from pydicom.errors import InvalidDicomError
 
 from verdictmri.errors import InputError, listing
+from verdictmri.io.dicom.folder import convert, read_headers
 from verdictmri.io.nifti import LPS_TO_RAS, Grid, ImageFile, is_relabelling
 from verdictmri.io.texture import likeness, texture
 
-MAKER, MAX_FILES = "verdictmri", 100_000
 _LEAST_LIKENESS = 0.8  # the same image gives 1, and a little less after denoising; another gives about 0.5
 
 
@@ -44,39 +40,10 @@ class Source:
 
 def find_sources(folder: Path, scans: list[tuple[Grid, str | None]]) -> list[Source]:
     """For each scan, given by its grid and its `texture`, the series below the folder that it was converted from."""
-    headers = _read_headers(folder)
-    # The folder is private to this user and is removed, since it holds the patient's images.
+    headers = read_headers(folder)
     with tempfile.TemporaryDirectory() as scratch:
-        options = ["-g", "i", "-b", "n", "-z", "n", "-d", "9", "-f", "%j_", "-o", scratch]
-        dcm2niix.main([*options, str(folder.resolve())], capture_output=True)
-        paths = [path for path in sorted(Path(scratch).glob("*.nii")) if path.name.partition("_")[0] in headers]
-        images = [(headers[path.name.partition("_")[0]], path) for path in paths]
+        images = [(headers[uid], path) for uid, path in convert(folder, headers, Path(scratch), ["-b", "n"])]
         return [_best_match(folder, images, grid, recorded) for grid, recorded in scans]
-
-
-def _read_headers(folder: Path) -> dict[str, list[pydicom.Dataset]]:
-    """Of each MR series below the folder, by its UID. They must all be of one patient."""
-    paths = [path for _, path in zip(range(MAX_FILES + 1), folder.rglob("*"), strict=False)]
-    if len(paths) > MAX_FILES:
-        raise InputError(f"{folder}: has more than {MAX_FILES:,} files. Give the folder of the diffusion series.")
-    series: dict[str, list[pydicom.Dataset]] = defaultdict(list)
-    patients = set()
-    for path in sorted(path for path in paths if path.is_file()):
-        try:
-            with warnings.catch_warnings(action="ignore"):  # scanners break many of the standard's rules
-                header = pydicom.dcmread(path, stop_before_pixels=True)
-                if header.get("Modality") == "MR" and header.get("Manufacturer") != MAKER:
-                    series[header.SeriesInstanceUID].append(header)
-                    patients.add((header.get("PatientID"), str(header.get("PatientName"))))
-        except InvalidDicomError:
-            continue
-        except Exception as error:  # the reader raises all kinds for damaged files
-            raise InputError(f"{path}: is damaged ({error!r}). Copy it again.") from error
-    if not series:
-        raise InputError(f"{folder}: has no MR image in DICOM format. Give the folder of the diffusion series.")
-    if len(patients) > 1:
-        raise InputError(f"{folder}: holds images of several patients. Give the folder of this participant alone.")
-    return series
 
 
 def _best_match(
