@@ -1,0 +1,1 @@
+"""From a scanner's folder to a BIDS participant."""
