@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 import verdictmri
-from verdictmri.cli import network_commands, options, result_commands
+from verdictmri.cli import network_commands, options, result_commands, study_commands
 from verdictmri.errors import InputError, listing
 from verdictmri.fitting.options import METHODS, NOISE_MODELS, SOLVERS, FitOptions
 from verdictmri.models import builtin
@@ -136,7 +136,7 @@ def _fit(
 
 
 @main.command()
-@click.argument("bids", type=options.DATASET)
+@click.argument("bids", type=options.SCANS, metavar="BIDS|FILE.nii[.gz]")
 @options.physics()
 @options.preparation
 def inspect(bids: Path, nprocs: int | None, **given: Any) -> None:
@@ -161,6 +161,8 @@ def models(name: str | None) -> None:
         click.echo(f"{model.name}\n  {model.description}.\n  Free: {', '.join(model.free)}. Fitters: {methods}.")
 
 
+main.add_command(study_commands.import_scans)
+main.add_command(study_commands.design)
 main.add_command(network_commands.train)
 main.add_command(network_commands.benchmark)
 main.add_command(result_commands.group)
@@ -169,11 +171,7 @@ main.add_command(result_commands.export_dicom)
 
 @main.command(context_settings={"show_default": True})
 @click.argument("out", type=options.OUTPUT_FOLDER)
-@click.option(
-    "--protocol",
-    metavar="FILE|PRESET",
-    help="A table, a Camino scheme or a preset. Default: brain153, or the preset that the model needs.",
-)
+@options.simulated_protocol
 @options.physics()
 @click.option("--shape", type=click.IntRange(min=1), nargs=3, default=(64, 64, 24), metavar="X Y Z", help="Voxels.")
 @click.option(

@@ -22,6 +22,7 @@ Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 ANY_PATH = click.Path(path_type=Path, readable=False)
 DATASET = click.Path(exists=True, file_okay=False, path_type=Path)
+SCANS = click.Path(exists=True, path_type=Path)  # a dataset, or one image
 OUTPUT_FOLDER = click.Path(file_okay=False, path_type=Path)
 LEVELS = ("participant", "group")
 _LABEL_OPTIONS = {f"--{kind}{mark}label" for kind in ("participant", "session") for mark in "-_"}
@@ -213,6 +214,11 @@ training = together(
     seed,
     overwrite,
 )
+simulated_protocol = click.option(
+    "--protocol",
+    metavar="FILE|PRESET",
+    help="A table, a Camino scheme or a preset. Default: brain153, or the preset that the model needs.",
+)
 voxelwise = click.option(
     "--voxelwise", is_flag=True, help="Fit each voxel alone, which leaves the prior's pull in a region's level."
 )
@@ -246,7 +252,7 @@ scanner = together(
     click.option("--dropout", is_flag=True, help="Leave one volume of the highest shell 40% of its signal."),
 )
 fitting = together(
-    click.argument("bids", type=DATASET),
+    click.argument("bids", type=SCANS, metavar="BIDS|FILE.nii[.gz]"),
     click.argument("out", type=OUTPUT_FOLDER),
     physics(),
     preparation,
@@ -255,6 +261,10 @@ fitting = together(
     ),
     click.option("--denoise", is_flag=True, help="Denoise by MP-PCA first. It needs the extra `denoise`."),
     click.option("--unring", is_flag=True, help="Remove Gibbs ringing first. It needs the extra `denoise`."),
+    click.option("--predicted", is_flag=True, help="Also write the fitted signal, as a 4-D image."),
+    click.option(
+        "--label", "suffix", default="", metavar="TEXT", help="Letters and digits to end the maps' desc with."
+    ),
     click.option("--no-report", is_flag=True, help="Write no HTML page."),
     click.option("--scheduler", metavar="ADDRESS", help="Spread participants over this Dask cluster."),
     device,
@@ -280,14 +290,14 @@ def take_labels(given: dict[str, Any]) -> tuple[tuple[str, ...], tuple[str, ...]
 
 def take_inputs(bids: Path, given: dict[str, Any]) -> "Inputs":
     """Remove the options that say what to read from `given`, and return them as one."""
-    from verdictmri.io.bids.discovery import Selection, read_filters
+    from verdictmri.io.bids.discovery import Selection, read_filters, resolved
     from verdictmri.io.bids.supplied_timings import ProtocolFile
     from verdictmri.workflows.preparation import Inputs
 
     filter_file, protocol = given.pop("bids_filter_file"), given.pop("protocol")
     filters = read_filters(filter_file) if filter_file else {}
     return Inputs(
-        Selection(bids.resolve(), *take_labels(given), filters),
+        Selection(resolved(bids), *take_labels(given), filters),
         ProtocolFile.read(protocol) if protocol else None,
         given.pop("mask", None),
         not given.pop("no_motion_correction", False),

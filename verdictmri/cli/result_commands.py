@@ -9,7 +9,7 @@ from verdictmri.cli import options
 
 
 @click.command(cls=options.BidsCommand)
-@click.argument("bids", type=options.DATASET)
+@click.argument("bids", type=options.SCANS)
 @click.argument("out", type=options.DATASET)
 @click.option("--rois", type=options.DATASET, help="Regions: *_label-NAME_mask or *_dseg. Default: each fit's mask.")
 @click.option("--by", metavar="COLUMN", help="Compare the groups in this column of participants.tsv.")
