@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from datasets import run, write_image, write_series, write_shells
+from dicom_writer import Examination
 from oracle import NECK, PROSTATE, measure, tissue_for
 
 from verdictmri.networks.plans import quick_plan
@@ -44,15 +45,16 @@ def test_the_commands_run(page, study, prostate, request, monkeypatch):
         for path in (source / "Ref").iterdir():
             shutil.copyfile(path, study.bids / f"sub-01/dwi/sub-01_dwi{path.suffix}")
         study.adc()
+    elif commands(page)[0][0] == "import":
+        Examination(Path("dicom")).add_verdict(prostate)
+        Path("timings.tsv").write_text("".join(blocks(page, "tsv")))
     else:
-        untimed = {"SmallDelta": None, "BigDelta": None} if blocks(page, "tsv") else {}
         for label in ("01", "02"):
-            write_shells(study.bids, prostate, PROSTATE, name=f"sub-{label}_acq-{{}}", **untimed)
+            write_shells(study.bids, prostate, PROSTATE, name=f"sub-{label}_acq-{{}}")
             write_image(Path(f"rois/sub-{label}/sub-{label}_label-core_mask.nii"), np.ones((3, 3, 3)))
         (study.bids / "participants.tsv").write_text("participant_id\tgrade\nsub-01\t2\nsub-02\t4\n")
         write_series(Path("neck"), "sub-01", measure(NECK, tissue_for("ivim", (6, 6, 3))[1], 40), NECK)
         Path("mine.toml").write_text("".join(blocks(page, "toml")))
-        Path("timings.tsv").write_text("".join(blocks(page, "tsv")))
     if page.name == "group.md":
         run("fit-amico", "bids", "out")
     for command in commands(page):
@@ -64,6 +66,17 @@ def test_the_python_example_prints_what_it_says(capsys):
     (code,) = blocks(ROOT / "docs/python.md", "python")
     exec(code, {})
     assert f"# {capsys.readouterr().out}" in code
+
+
+def test_the_tutorial_makes_its_plot_and_finds_the_exchange(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    run(*commands(ROOT / "docs/tutorial.md")[0])
+    code, names = "\n".join(blocks(ROOT / "docs/tutorial.md", "python")), {}
+    exec(code, names)
+    assert f"# {capsys.readouterr().out}" in code
+    measured, _, joint = (line.get_ydata() for line in names["axes"].lines)
+    np.testing.assert_allclose(joint, measured, atol=0.005)
+    assert (tmp_path / "signals.png").exists()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
