@@ -104,3 +104,21 @@ def log_linear_groups(model: SignalModel, protocol: Protocol) -> list[np.ndarray
         found = listing(protocol.shells) or "b0s"
         raise InputError(f"{model.name} needs two b-values at one echo time, but the data have only {found}.")
     return groups
+
+
+def shared_s0s(model: SignalModel, protocol: Protocol) -> tuple[np.ndarray, np.ndarray]:
+    """Which volumes inform the fit, and a label that is equal for those which share an S0."""
+    if model.is_log_linear:
+        labels = np.full(len(protocol), -1)
+        for number, volumes in enumerate(log_linear_groups(model, protocol)):
+            labels[volumes] = number
+        return labels >= 0, labels
+    scaling = Scaling.of(model, protocol)
+    b0s = [] if model.fits_s0 else [echo.b0s for echo in scaling.echoes]
+    is_used = np.isin(np.arange(len(protocol)), np.concatenate([scaling.volumes, *b0s]))
+    if model.needs_one_gain:
+        return is_used, np.zeros(len(protocol), int)
+    echo_of = -1 - echo_labels(protocol)
+    for echo in (echo for echo in scaling.echoes if len(echo.b0s)):
+        echo_of[echo.volumes] = echo_of[echo.b0s] = echo.b0s[0]
+    return is_used, echo_of

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from verdictmri.models.parameters import OTHER_MAPS, Parameter, Quantity, Value
@@ -151,6 +151,10 @@ class SignalModel:
     def needs_one_gain(self) -> bool:
         """Whether the brightness of one series beside another is data."""
         return self.fits_s0 and self.has_relaxation
+
+    def undivided(self) -> "SignalModel":
+        """With the decay of its T2 and T1 left in its signal, even if it is fitted to divided signals."""
+        return replace(self, scaling="s0") if self.has_relaxation else self
 
     @property
     def cells(self) -> Compartment | None:

@@ -1,7 +1,6 @@
 """Noisy signals of random tissue, normalised as patient data are."""
 
 import math
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -32,7 +31,7 @@ def relaxed_signal(
     """
     chosen, shortest = protocol if volumes is None else protocol.select(volumes), np.fmin.reduce(protocol.te_ms)
     if model.has_relaxation:
-        undivided = replace(model, scaling="s0")
+        undivided = model.undivided()
         first = Protocol([0], te_ms=shortest, tr_ms=protocol.tr_ms[np.nan_to_num(protocol.te_ms).argmin()])
         signal = SignalEquation(undivided, chosen, t2_ms)(values) / SignalEquation(undivided, first, t2_ms)(values)
     else:

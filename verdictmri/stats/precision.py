@@ -1,18 +1,16 @@
 """How precisely a protocol can give a tissue's parameters, from the Fisher information of its magnitudes."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 import numpy as np
 import torch
 
-from verdictmri.acquisition.echoes import echo_labels
 from verdictmri.acquisition.presets import spread_directions
 from verdictmri.acquisition.protocol import Protocol
 from verdictmri.models.equation import SignalEquation
 from verdictmri.models.noise import expected_magnitude
 from verdictmri.models.rice import variance_share
-from verdictmri.models.scaling import Scaling
+from verdictmri.models.scaling import shared_s0s
 from verdictmri.models.signal_model import SignalModel
 
 _AXES = 12  # a tissue may point anywhere, so variances are averaged over so many
@@ -32,7 +30,7 @@ class Sensitivity:
         # From the unknowns, in units of their ranges, to the parameters that have a map.
         self._to_maps = np.array([[direction.get(name, 0.0) for direction in directions] for name in model.free])
         # With relaxation, the signal is taken as it is: a b0 for each echo then makes up for any division by it.
-        undivided = replace(model, scaling="s0") if model.has_relaxation else model
+        undivided = model.undivided()
         equation = SignalEquation(undivided, protocol, torch.zeros((), dtype=torch.float64))
         axes = torch.tensor(spread_directions(_AXES if model.has_axis else 1))
 
@@ -52,7 +50,7 @@ class Sensitivity:
         if model.has_axis:
             across = torch.linalg.svd(axes[:, None]).Vh
             slopes += [signal({}, axes + _STEP * across[:, row]) - self.signal for row in (1, 2)]
-        self.is_used, echo_of = _use_of_volumes(model, protocol)
+        self.is_used, echo_of = shared_s0s(model, protocol)
         scales = [self.signal * (echo_of == echo) for echo in np.unique(echo_of)]
         self._slopes = np.stack([*(slope / _STEP for slope in slopes), *scales], axis=2)  # (axes, volumes, unknowns)
 
@@ -88,16 +86,3 @@ class Sensitivity:
 
 def information_of(scores: np.ndarray) -> np.ndarray:
     return scores.swapaxes(1, 2) @ scores
-
-
-def _use_of_volumes(model: SignalModel, protocol: Protocol) -> tuple[np.ndarray, np.ndarray]:
-    """Which volumes inform the fit, and a label that is equal for those which share an S0."""
-    scaling = Scaling.of(model, protocol)
-    b0s = [] if model.fits_s0 else [echo.b0s for echo in scaling.echoes]
-    is_used = np.isin(np.arange(len(protocol)), np.concatenate([scaling.volumes, *b0s]))
-    if model.needs_one_gain:
-        return is_used, np.zeros(len(protocol), int)
-    echo_of = -1 - echo_labels(protocol)
-    for echo in (echo for echo in scaling.echoes if len(echo.b0s)):
-        echo_of[echo.volumes] = echo_of[echo.b0s] = echo.b0s[0]
-    return is_used, echo_of
