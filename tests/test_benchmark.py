@@ -63,3 +63,13 @@ def test_the_ivim_experiments(tmp_path, brief_ivim_training):
     nlls, *others = read_table(tmp_path / "repeatability.tsv")
     assert all(row[name] < nlls[name] for row in others for name in ("wcv_fp", "wcv_dt", "rmse_fp"))
     assert len(others) == 2
+
+
+def test_a_tie_is_marked_and_a_short_training_is_not_called_the_default(tmp_path):
+    options = "--protocol prostate20 --model resnet --steps 2 --test-voxels 200 --fitter nlls --fitter nllsscipy"
+    run("benchmark", tmp_path, *options.split())
+    ranking = {row["model"]: (row["position"], row["tied"]) for row in read_table(tmp_path / "ranking.tsv")}
+    assert ranking["nlls"] == ranking["nllsscipy"] != ranking["resnet"]
+    page = (tmp_path / "benchmark.html").read_text(encoding="utf-8")
+    assert page.count("(tie)") == 2
+    assert "a training of 2 steps, which departs from the default recipe" in page

@@ -50,6 +50,12 @@ class Recipe:
             raise InputError("Give the length of training as epochs or, for the default recipe only, as steps.")
 
     @property
+    def in_words(self) -> str:
+        given = [f"{count:,} {name}" for name in ("steps", "epochs", "samples") if (count := getattr(self, name))]
+        own = "the paper's recipe" if self.is_paper else "the default recipe"
+        return f"a training of {' and '.join(given)}, which departs from {own}" if given else own
+
+    @property
     def is_paper(self) -> bool:
         return self.name == "paper"
 

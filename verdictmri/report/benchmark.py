@@ -25,6 +25,7 @@ _RANKING_COLUMNS = {
 
 def benchmark_page(comparison: Comparison, protocol: str, recipe: str) -> bytes:
     ranking = comparison.tables["ranking"]
+    ranking = [row | {"position": f"{row['position']} (tie)"} if row["tied"] == "yes" else row for row in ranking]
     columns = [name for name in _RANKING_COLUMNS if name in ranking[0]]
     present = {(row["model"], row["param"]): f" ({row['r2']:.2f})" for row in comparison.tables["metrics_present"]}
     by_parameter = [

@@ -12,6 +12,7 @@ from verdictmri.models.signal_model import SignalModel
 from verdictmri.stats.accuracy import Bootstrap, Scores, mean_scores, paired_p, ranks, with_interval
 
 METRICS = ("r2", "rmse", "mae", "pearson")
+TIE = 0.005  # in mean R²; so small a gap may come of the training seed
 PRESENT = 0.1  # a compartment with a smaller fraction hardly shows in the signal
 
 Rows = list[dict[str, Any]]
@@ -94,10 +95,13 @@ class Comparison:
     def _ranking(self) -> Rows:
         by_metric = ranks({name: scores[self.headline] for name, scores in self.scores.items()})
         mean_ranks = np.mean(list(by_metric.values()), axis=0)
-        rows = []
+        rows: Rows = []
         for index in np.argsort(mean_ranks, kind="stable"):
-            entry = self.entries[index]
-            row = {"position": 1 + int((mean_ranks < mean_ranks[index]).sum()), "model": entry.name}
+            entry, position = self.entries[index], len(rows) + 1
+            # Against the first of the last position, so that a chain of small gaps does not tie everything.
+            if rows and self._are_tied(rows[rows[-1]["position"] - 1]["model"], entry.name):
+                position = rows[-1]["position"]
+            row = {"position": position, "model": entry.name}
             row |= {"mean_rank": mean_ranks[index]} | {f"{m}_rank": found[index] for m, found in by_metric.items()}
             row |= with_interval("r2", self.scores[entry.name][self.headline]["r2"])
             if self.model.has_axis:
@@ -105,7 +109,12 @@ class Comparison:
                 row["axis_error_deg"] = float(np.degrees(np.arccos(np.median(cosines).clip(max=1))))
             costs = {"training_s": entry.training_seconds, "us_per_voxel": 1e6 * entry.seconds_per_voxel}
             rows.append(row | {"parameters": entry.weights} | costs)
-        return rows
+        positions = [row["position"] for row in rows]
+        return [row | {"tied": "yes" if positions.count(row["position"]) > 1 else "no"} for row in rows]
+
+    def _are_tied(self, first: str, second: str) -> bool:
+        gap = self.scores[first][self.headline]["r2"] - self.scores[second][self.headline]["r2"]
+        return bool(abs(gap[0]) < TIE or paired_p(gap) >= 0.05)
 
     def _pairs(self) -> Rows:
         rows = []

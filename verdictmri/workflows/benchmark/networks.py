@@ -67,7 +67,7 @@ def run_benchmark(
         ranges = contest.paper.ranges if contest.paper else {}
         comparison = Comparison(model, contest.truth, settings.snr, entries, ranges, first.seed)
         files = {f"{name}.tsv": tsv_bytes(rows) for name, rows in comparison.tables.items() if rows}
-        files = {SETTINGS: json_bytes(record), **files, PAGE: benchmark_page(comparison, source, first.name)}
+        files = {SETTINGS: json_bytes(record), **files, PAGE: benchmark_page(comparison, source, first.in_words)}
         for name, content in files.items():
             (scratch / name).write_bytes(content)
         swap_in(scratch, [out / name for name in files], out)
