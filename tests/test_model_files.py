@@ -165,7 +165,7 @@ def test_maps_of_a_model_file_are_exported(study, reference):
     model = write_model(study.folder / "one.toml", [BALL | {"diffusivity": "D_app"}], {"D_app": [0, 4]}, scaling="s0")
     study.fit("--signal-model", model, command="fit-nlls")
     run("export-dicom", study.out, study.folder / "dicom", "--source", reference / "scanner/ge/In")
-    found = {pydicom.dcmread(path).SeriesDescription for path in study.folder.glob("dicom/*/0001.dcm")}
+    found = {pydicom.dcmread(path).SeriesDescription for path in study.folder.glob("dicom/*param*/0001.dcm")}
     assert found == {"Dapp [0.001 um2/ms] one nlls RESEARCH", "Dappsd [0.0001 um2/ms] one nlls RESEARCH"}
 
 

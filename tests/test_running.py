@@ -106,7 +106,7 @@ def test_a_full_disk_loses_nothing(study, shells, monkeypatch):
     before, save = contents(study.out), nib.Nifti1Image.to_stream
 
     def save_until_full(image, stream):
-        if "radius" in stream.fileobj.name:
+        if hasattr(stream, "fileobj") and "radius" in stream.fileobj.name:
             stream.write(b"half")
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         save(image, stream)

@@ -81,6 +81,7 @@ class Shell:
     tr_ms: float
     volumes: np.ndarray
     directions: np.ndarray
+    averages: float
 
     @property
     def settings(self) -> tuple[float, ...]:
@@ -97,6 +98,7 @@ class Shell:
     def describe(self) -> dict[str, Any]:
         """For sidecars."""
         settings = {key: None if np.isnan(t) else t for key, t in zip(SHELL_KEYS, self.settings, strict=True)}
+        settings |= {"Averages": self.averages} if np.isfinite(self.averages) else {}
         return {"B": round(self.b), **settings, "Volumes": len(self.volumes), "Directions": self.distinct_directions}
 
     def __str__(self) -> str:
@@ -307,7 +309,7 @@ class Protocol:
         return tuple(self._shell(np.sort(volumes)) for volumes in members)
 
     def _shell(self, volumes: np.ndarray) -> Shell:
-        settings = {name: float(getattr(self, name)[volumes[0]]) for name in SETTINGS}
+        settings = {name: float(getattr(self, name)[volumes[0]]) for name in (*SETTINGS, "averages")}
         return Shell(float(self.bvals[volumes].mean()), volumes=volumes, directions=self.bvecs[volumes], **settings)
 
     @property

@@ -75,7 +75,10 @@ def benchmark(out: Path, experiment: str, model: tuple[str, ...], fitter: tuple[
     name = Path(source).resolve().name
     comparison = run_benchmark(out, signal_model, protocol, name, settings, given["device"], given["overwrite"])
     for row in comparison.tables["ranking"]:
-        click.echo("{position:>2}  mean R² {r2:6.3f} ({r2_low:.3f} to {r2_high:.3f})  {model}".format(**row))
+        click.echo(
+            "{position:>2}  mean R² {r2:6.3f} ({r2_low:.3f} to {r2_high:.3f})  {model}".format(**row)
+            + " (tie)" * (row["tied"] == "yes")
+        )
     click.echo(f"Open {out / PAGE} in a browser.")
 
 

@@ -137,6 +137,10 @@ def network(otherwise: str, **options: Any) -> Decorator:
     )
 
 
+def rois(use: str) -> Decorator:
+    return click.option("--rois", type=DATASET, help=f"A folder with *_label-NAME_mask or *_dseg images. {use}")
+
+
 def _count(name: str, meaning: str) -> Decorator:
     return click.option(f"--{name}", type=click.IntRange(*LIMITS[name]), help=f"{meaning} Default: the recipe's.")
 
@@ -261,6 +265,7 @@ fitting = together(
     ),
     click.option("--denoise", is_flag=True, help="Denoise by MP-PCA first. It needs the extra `denoise`."),
     click.option("--unring", is_flag=True, help="Remove Gibbs ringing first. It needs the extra `denoise`."),
+    rois("Regions to outline, tabulate and fit in the report."),
     click.option("--predicted", is_flag=True, help="Also write the fitted signal, as a 4-D image."),
     click.option(
         "--label", "suffix", default="", metavar="TEXT", help="Letters and digits to end the maps' desc with."
@@ -302,6 +307,7 @@ def take_inputs(bids: Path, given: dict[str, Any]) -> "Inputs":
         given.pop("mask", None),
         not given.pop("no_motion_correction", False),
         _take_noise(given),
+        given.pop("rois", None),
     )
 
 

@@ -101,6 +101,10 @@ class ResultSet:
         return self.folder / f"{self.stem('dwimap', param)}.nii.gz"
 
     @property
+    def mask_sidecar(self) -> Path:
+        return self._pairs[-1][1]
+
+    @property
     def report_path(self) -> Path:
         return self.out / f"{self.stem('').rstrip('_')}.html"
 

@@ -1,5 +1,6 @@
 """Masks that users give."""
 
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -20,10 +21,13 @@ def same_space(first: Mapping[str, str], second: Mapping[str, str]) -> bool:
 
 
 def drawings_for(root: Path, scan: Mapping[str, str], suffix: str) -> Iterator[Path]:
-    """The images with this suffix, in a derivatives folder, that belong to the scan with these entities."""
-    for path in sorted((root / f"sub-{scan['sub']}").rglob("sub-*")):
+    """The images with this suffix, in `root` or the participant's folder there, of the scan with these entities."""
+    participant = f"sub-{scan['sub']}"
+    for path in sorted([*(root / participant).rglob("sub-*"), *root.glob(f"{participant}_*")]):
         entities, (own_suffix, extension) = entities_of(path), suffix_and_extension(path)
         is_of_scan = same_space(entities, scan) and not contradicts(entities, _identifying(scan))
+        if is_of_scan and re.fullmatch(rf"{suffix}(\.nii)? ?(\(\d+\)|-\d+)(\.nii)?(\.gz)?", own_suffix + extension):
+            raise InputError(f"{path}: is named as a browser names a second download. Keep one, without the number.")
         if own_suffix == suffix and extension in EXTENSIONS and is_of_scan:
             yield path
 

@@ -19,8 +19,6 @@ def not_determined(
     model: SignalModel, protocol: Protocol, b0: np.ndarray, scatter: np.ndarray, floor: np.ndarray
 ) -> dict[str, str]:
     """The reason by each such parameter's name. The arrays give each volume's typical b0 and its noise."""
-    if model.is_log_linear:
-        return {}
     found = _by_noise(model, protocol, b0, scatter, floor) | _by_protocol(model, fitted_volumes(model, protocol)[1])
     found = {name: found[name] for name in model.free if name in found}
     if model.cells and (causes := found.keys() & {model.cells.fraction, model.cells.arguments["radius"]}):

@@ -45,12 +45,12 @@ def _describe(scan: Scan, inputs: Inputs, physics: ModelChoice, threads: int) ->
             prepared = prepare_scan(
                 scan, inputs, threads, may_be_all_noise=bool(physics.model and physics.model.is_log_linear)
             )
-            shells = shell_table(prepared.assembled.signals, prepared.mask)
+            shells = shell_table(prepared.assembled.signals, prepared.tissue)
             notices += prepared.notices
             if checked:
                 signals = prepared.assembled.signals
                 require_suitable_signals(signals, signals.fittable(prepared.mask), checked)
-                undetermined = undetermined_parameters(checked, signals, prepared.mask)
+                undetermined = undetermined_parameters(checked, signals, prepared.tissue)
 
     lines = []
     for series in scan.series:

@@ -22,6 +22,7 @@ from verdictmri.preprocess.assembly import Assembled, assemble
 from verdictmri.preprocess.noise.given import NoiseOptions
 from verdictmri.preprocess.noise.scan_noise import GivenNoise
 from verdictmri.preprocess.signals import Signals
+from verdictmri.workflows.quality import tissue_of_interest
 
 _NO_TIMINGS = """{path}: has no SmallDelta and BigDelta, which {model} needs; converters rarely write them, and \
 b-values do not identify them. Take δ and Δ from the scanner's protocol, then either add them, in seconds, to the \
@@ -40,6 +41,7 @@ class Inputs:
     mask: Path | None = None
     correct_motion: bool = True
     noise: NoiseOptions = field(default_factory=NoiseOptions)
+    rois: Path | None = None
 
     def sessions(self) -> Iterator[Session]:
         """Participant by participant, so that memory does not grow with the cohort."""
@@ -112,6 +114,7 @@ def scan_notices(scan: Scan, model: SignalModel) -> list[str]:
 class Prepared:
     assembled: Assembled
     mask: np.ndarray
+    tissue: np.ndarray  # the part of it in which quality is judged
     notices: list[str]
 
 
@@ -147,7 +150,7 @@ def prepare_scan(scan: Scan, inputs: Inputs, threads: int, may_be_all_noise: boo
     for reason in dict.fromkeys(alignment.reason for alignment in assembled.alignments if alignment.reason):
         names = [s.name for s, a in zip(scan.series, assembled.alignments, strict=True) if a.reason == reason]
         notices.append(f"{listing(names, 3)}: not checked for motion, because {reason}.")
-    return Prepared(assembled, mask, notices)
+    return Prepared(assembled, mask, tissue_of_interest(signals, mask) if given is None else mask, notices)
 
 
 def mask_file(scan: Scan, source: Path) -> Path:

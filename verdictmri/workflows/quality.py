@@ -7,15 +7,40 @@ import numpy as np
 
 from verdictmri.acquisition.echoes import find_echoes
 from verdictmri.acquisition.protocol import Protocol
-from verdictmri.models.scaling import log_linear_groups
 from verdictmri.models.signal_model import SignalModel
+from verdictmri.preprocess.dropouts import slice_axis
 from verdictmri.preprocess.signals import Signals
 
 _COLUMNS = {"B": "b (s/mm²)", "SmallDeltaMs": "δ (ms)", "BigDeltaMs": "Δ (ms)", "EchoTimeMs": "TE (ms)"}
 _IF_KNOWN = {"Cycles": "cycles", "RiseTimeMs": "rise (ms)", "RepetitionTimeMs": "TR (ms)"}
 _COLUMNS |= _IF_KNOWN | {"Volumes": "volumes", "Directions": "directions", "B0SNR": "b0 SNR", "SNR": "SNR"}
 _COLUMNS |= {"FloorOverScatter": "floor / σ"}
+_MIDDLE = 0.6  # of the body's radius within the slice
+_FAT = 0.15  # µm²/ms; tissue is faster
+_FEWEST_VOXELS = 100
 _SAMPLE_VALUES = 500_000
+
+
+def tissue_of_interest(signals: Signals, mask: np.ndarray) -> np.ndarray:
+    """Where nobody has said: the middle of the body, without fat, whose water hardly diffuses. Or else the mask."""
+    table, shell = signals.table, max(signals.protocol.shells, key=lambda shell: shell.b)
+    rows = signals.fittable(mask)
+    places = np.delete(np.unravel_index(rows, table.grid, order=table.order), slice_axis(table.grid), axis=0)
+    # An even disc reaches to twice its SD.
+    radii = np.hypot(*((places - places.mean(axis=1, keepdims=True)) / (2 * places.std(axis=1, keepdims=True) + 0.5)))
+    echo = next(n for n, echo in enumerate(find_echoes(signals.protocol)) if shell.volumes[0] in echo.volumes)
+    is_slow = table.data[rows, shell.volumes[0]] > np.exp(-_FAT * shell.b / 1000) * signals.baselines.images[echo, rows]
+    chosen = np.zeros(len(table), bool)
+    chosen[rows[(radii < _MIDDLE) & ~is_slow]] = True
+    return table.unflatten(chosen) if chosen.sum() >= _FEWEST_VOXELS else mask
+
+
+def best_b0_snr(signals: Signals, tissue: np.ndarray) -> float | None:
+    """The median in the echo where it is highest. None for data without noise."""
+    if not signals.noise.scatter.all():
+        return None
+    snr = signals.baselines.snr(signals.noise.scatter, signals.noise.gain)
+    return float(np.median(snr[:, signals.table.flatten(tissue)], axis=1).max())
 
 
 def shell_table(signals: Signals, mask: np.ndarray) -> list[dict[str, Any]]:
@@ -43,12 +68,13 @@ def shell_rows(shells: list[dict[str, Any]]) -> tuple[list[str], list[list[Any]]
 
 
 def undetermined_parameters(model: SignalModel, signals: Signals, mask: np.ndarray) -> dict[str, str]:
-    """With the reason for each, at the typical brightness and noise of the brighter half of the mask."""
-    from verdictmri.stats.determination import not_determined
+    """With the reason for each, at the typical brightness and noise of the tissue."""
+    if model.is_log_linear:
+        return {}
+    from verdictmri.stats.determination import not_determined  # late, since it needs torch
 
     protocol, noise, baselines = signals.protocol, signals.noise, signals.baselines
     rows = _some(signals.fittable(mask), len(protocol))
-    rows = rows[baselines.brightness[rows] >= np.median(baselines.brightness[rows])]
     levels = np.median(baselines.images[:, rows] / noise.gain_of(rows), axis=1).clip(min=1e-30)
     b0 = np.full(len(protocol), levels.max(), float)
     for echo, level in zip(find_echoes(protocol), levels, strict=True):
@@ -71,44 +97,6 @@ def shares_at_a_bound(model: SignalModel, maps: Mapping[str, np.ndarray], fitted
         values = maps[name][fitted] / (known[relative[name]] if name in relative else 1)
         shares[name] = float(np.mean(np.abs((values - low) / (high - low) - 0.5) > 0.499))
     return shares
-
-
-def measured_and_fitted(
-    model: SignalModel, signals: Signals, maps: Mapping[str, np.ndarray], fitted: np.ndarray
-) -> tuple[list[float], list[tuple[np.ndarray, np.ndarray]]]:
-    """The shells' b-values, and their mean S/S0 as measured and as fitted, in each third of the main map's values."""
-    import torch
-
-    from verdictmri.models.noise import expected_magnitude
-    from verdictmri.models.normalisation import Normaliser
-    from verdictmri.models.prediction import predicted_signal
-
-    table, protocol = signals.table, signals.protocol
-    rows = _some(np.flatnonzero(table.flatten(fitted)), len(protocol))
-    places = np.unravel_index(rows, table.grid, order=table.order)
-    raw, values = torch.from_numpy(table.rows(rows)), {name: torch.from_numpy(maps[name][places]) for name in maps}
-    if not model.is_log_linear:
-        normaliser = Normaliser(model, protocol, raw)
-        (measured, _, floor, _), seen = normaliser(raw, signals.noise.at(rows)), normaliser.weighted
-        predicted = torch.from_numpy(predicted_signal(model, seen, values))
-        if model.fits_s0:
-            predicted *= ((predicted * measured).sum(1) / predicted.square().sum(1))[:, None]
-        predicted = expected_magnitude(predicted, floor.clamp_min(1e-9))
-    else:
-        volumes = log_linear_groups(model, protocol)[0]
-        measured, seen = raw[:, volumes] / values["s0"][:, None], protocol.select(volumes).with_b0s_as_shells()
-        predicted = torch.exp(-values[model.free[0]][:, None] * raw.new_tensor(seen.b))
-    shells = sorted(seen.shells, key=lambda shell: shell.b)
-    thirds = [
-        third
-        for third in torch.from_numpy(maps[model.main_map][places]).argsort(stable=True).tensor_split(3)
-        if len(third)
-    ]
-
-    def means(signal: "torch.Tensor", third: "torch.Tensor") -> np.ndarray:
-        return np.array([signal[third][:, shell.volumes].mean() for shell in shells])
-
-    return [shell.b for shell in shells], [(means(measured, third), means(predicted, third)) for third in thirds]
 
 
 def _some(rows: np.ndarray, volumes: int) -> np.ndarray:

@@ -39,11 +39,13 @@ class Job:
 
     def absolute(self) -> "Job":
         """For a process in another working directory."""
-        mask, weights, priors = (
-            p and p.absolute() for p in (self.inputs.mask, self.options.weights, self.options.priors)
+        mask, rois, weights, priors = (
+            p and p.absolute() for p in (self.inputs.mask, self.inputs.rois, self.options.weights, self.options.priors)
         )
         options = replace(self.options, weights=weights, priors=priors)
-        return replace(self, inputs=replace(self.inputs, mask=mask), out=self.out.absolute(), options=options)
+        return replace(
+            self, inputs=replace(self.inputs, mask=mask, rois=rois), out=self.out.absolute(), options=options
+        )
 
     def __call__(self, session: Session) -> Summary:
         summary = Summary()

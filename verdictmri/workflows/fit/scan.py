@@ -15,6 +15,7 @@ from verdictmri.fitting.options import REVISION, FitOptions
 from verdictmri.io.bids.scans import Scan
 from verdictmri.io.checksums import are_unchanged, file_checksum, source_checksums
 from verdictmri.io.derivatives import NETWORKS, PRIORS, ResultSet, describe_output
+from verdictmri.io.regions import read_regions
 from verdictmri.io.results import SOURCE_PREFIX
 from verdictmri.io.texture import texture
 from verdictmri.models import builtin
@@ -22,7 +23,9 @@ from verdictmri.models.choice import describe_model
 from verdictmri.models.signal_model import SignalModel
 from verdictmri.preprocess.assembly import motion_table
 from verdictmri.runtime import allotted_cores, log
+from verdictmri.text import read_json
 from verdictmri.version import __version__
+from verdictmri.workflows.fit.quality_checks import quality_checks, quality_verdict
 from verdictmri.workflows.preparation import (
     Inputs,
     Prepared,
@@ -32,7 +35,7 @@ from verdictmri.workflows.preparation import (
     prepare_scan,
     scan_notices,
 )
-from verdictmri.workflows.quality import low_shells, shell_table, undetermined_parameters
+from verdictmri.workflows.quality import best_b0_snr, low_shells, shell_table, undetermined_parameters
 
 if TYPE_CHECKING:
     from verdictmri.pipeline import Fitted
@@ -47,12 +50,18 @@ def fit_scan(scan: Scan, inputs: Inputs, out: Path, options: FitOptions, overwri
         out, scan.entities, model, options.label, (*options.maps(model), *(["predicted"] if options.predicted else []))
     )
     fingerprint = _fingerprint(scan, model, inputs, options)
+    regions = read_regions(inputs.rois, scan.entities, scan.series[0].image.grid) if inputs.rois else {}
+    marked = sha256(json.dumps({name: places.tolist() for name, places in regions.items()}).encode()).hexdigest()
+    if inputs.rois and not regions:
+        log.info("Notice: %s has no region in %s.", scan.name, inputs.rois)
 
     def is_finished() -> bool:
         revision = results.finished_revision([fingerprint])
         if revision not in (None, REVISION):
             log.info("%s: its maps are of an earlier revision of the method; --overwrite renews them", scan.name)
             return True
+        if report and regions and revision and read_json(results.mask_sidecar).get("RegionsSHA256") != marked:
+            return False  # the maps would be the same, but the page would not
         is_asked = {results.report_path: report, results.map_path("predicted"): options.predicted}
         return revision is not None and all(path.exists() for path in is_asked if is_asked[path])
 
@@ -70,7 +79,7 @@ def fit_scan(scan: Scan, inputs: Inputs, out: Path, options: FitOptions, overwri
 
     from verdictmri.models.prediction import predicted_images
     from verdictmri.pipeline import Pipeline
-    from verdictmri.workflows.fit.report import scan_report
+    from verdictmri.workflows.fit.report import Review, scan_report
     from verdictmri.workflows.fit.study import study_samples
 
     signals, grid = prepared.assembled.signals, prepared.assembled.grid
@@ -88,12 +97,15 @@ def fit_scan(scan: Scan, inputs: Inputs, out: Path, options: FitOptions, overwri
     fitted = pipeline.run(signals, prepared.mask, grid.voxel_size)
     maps = fitted.maps
     sidecar = _sidecar(scan, inputs, prepared, model, options, fitted)
-    sidecar["Fingerprint"] = fingerprint
-    for name, reason in sidecar["NotDetermined"].items():
-        log.info("Notice: %s is not determined by this scan: %s.", name, reason)
+    tissue, judged_in = _tissue_to_judge(prepared, regions, is_mask_given=bool(inputs.mask))
+    checks = quality_checks(model, maps, tissue, best_b0_snr(signals, tissue), sidecar)
+    sidecar["Quality"] = quality_verdict(model, checks, sidecar["NotDetermined"]) | {"JudgedIn": judged_in}
+    sidecar |= {"Fingerprint": fingerprint} | ({"RegionsSHA256": marked} if regions else {})
     if learned:
         sidecar["NetworkSHA256" if options.method == "dl" else "PriorsSHA256"] = learned.sha256
-    page = scan_report(scan, prepared, model, options, maps, sidecar) if report else b""
+    page = (
+        scan_report(scan, prepared, model, options, maps, sidecar, Review(regions, tissue, checks)) if report else b""
+    )
     if options.predicted:
         maps["predicted"] = predicted_images(model, fitted.protocol, maps, signals.table.unflatten(signals.table.data))
     with results.locked() as scratch:
@@ -106,9 +118,20 @@ def fit_scan(scan: Scan, inputs: Inputs, out: Path, options: FitOptions, overwri
             )
     counts = "{VoxelsInMask} voxels, of which {VoxelsNotFitted} could not be fitted (NaN)".format(**sidecar)
     log.info("%s: %s. Maps are in %s", scan.name, counts, results.folder)
+    log.info("%s: quality: %s. %s", scan.name, sidecar["Quality"]["Verdict"], " ".join(sidecar["Quality"]["Reasons"]))
     if unexplained := sidecar.get("VoxelsUnexplained"):
         log.info("%s: the model does not explain the signal of %d voxels (`unexplained`)", scan.name, unexplained)
     return True
+
+
+def _tissue_to_judge(prepared: Prepared, regions: dict[str, np.ndarray], is_mask_given: bool) -> tuple[np.ndarray, str]:
+    """With words for it."""
+    marked = np.zeros(prepared.mask.size, bool)
+    marked[np.concatenate([np.zeros(0, int), *regions.values()])] = True
+    if (in_regions := marked.reshape(prepared.mask.shape, order="F") & prepared.mask).any():
+        return in_regions, "the given regions"
+    is_all = is_mask_given or prepared.tissue is prepared.mask
+    return prepared.tissue, "the whole mask" if is_all else "the middle of the body, without fat"
 
 
 def _sidecar(
@@ -130,10 +153,12 @@ def _sidecar(
         "SourceTexture": texture(table.unflatten(table.data[:, 0]), assembled.grid.affine),
         "Filter": inputs.selection.filters,
         "LowShells": low_shells(fitted.protocol, as_stated=model.fits_s0),
-        "Shells": shell_table(assembled.signals, prepared.mask),
+        "Shells": shell_table(assembled.signals, prepared.tissue),
+        "MaskGiven": bool(inputs.mask),
+        "NoiseFloor": inputs.noise.floor,
         "NoiseGiven": bool(inputs.noise.sigma or inputs.noise.sigma_image),
         **assembled.signals.noise.describe(scan.protocol, assembled.signals.fittable(prepared.mask)),
-        "NotDetermined": undetermined_parameters(model, assembled.signals, prepared.mask),
+        "NotDetermined": undetermined_parameters(model, assembled.signals, prepared.tissue),
         "Dropouts": describe_dropouts(scan, assembled.signals),
         "LargestShiftMm": round(max(shifts), 2) if shifts and np.isfinite(shifts).all() else None,
         "MedianChi2": float(f"{np.nanmedian(chi2):.3g}"),
