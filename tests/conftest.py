@@ -79,18 +79,20 @@ def browser():
 @pytest.fixture
 def open_page(browser):
     """Opens a file. Any console message, error or request for something else fails the test."""
-    page, faults = browser.new_page(), []
-    for event in ("console", "pageerror"):
-        page.on(event, lambda fault: faults.append(str(fault)))
+    pages, faults = [], []
 
-    def open_file(path):
-        page.on("request", lambda to: to.url.startswith((path.as_uri(), "data:")) or faults.append(to.url))
+    def open_file(path, **options):
+        pages.append(page := browser.new_page(**options))
+        for event in ("console", "pageerror"):
+            page.on(event, lambda fault: faults.append(str(fault)))
+        page.on("request", lambda to: to.url.startswith((path.as_uri(), "data:", "blob:")) or faults.append(to.url))
         page.goto(path.as_uri())
         page.wait_for_function("document.body.dataset.ready || !document.querySelector('canvas')")
         return page
 
     yield open_file
-    page.close()
+    for page in pages:
+        page.close()
     assert faults == []
 
 

@@ -133,17 +133,17 @@ def is_relabelling(matrix: np.ndarray, shape: tuple[int, ...], other_shape: tupl
     return not moved.min(axis=1).any() and tuple(moved.max(axis=1) + 1) == other_shape
 
 
-def resampled(values: np.ndarray, source: Grid, target: Grid, order: int = 0, outside: float = 0) -> np.ndarray:
-    """One volume on another grid, through the affines."""
-    if source.matches(target):
-        return values
-    from scipy.ndimage import affine_transform
-
-    to_source = np.linalg.inv(source.affine) @ target.affine
-    return affine_transform(values, to_source, 0, target.shape, order=order, mode="grid-constant", cval=outside)
-
-
 def write_image(path: Path, data: np.ndarray, grid: Grid) -> None:
+    with path.open("wb") as file, igzip.IGzipFile("", "wb", 1, file, mtime=0) as stream:
+        _placed(data, grid).to_stream(stream)
+
+
+def mask_header(grid: Grid) -> bytes:
+    """What comes before the voxels in the file of a mask with a byte for each."""
+    return _placed(np.zeros(grid.shape, np.uint8), grid).to_bytes()[: -math.prod(grid.shape)]
+
+
+def _placed(data: np.ndarray, grid: Grid) -> Any:
     image: Any = nib.Nifti1Image(data, None)
     if grid.header is None:
         image.set_sform(grid.affine, "scanner")
@@ -154,8 +154,7 @@ def write_image(path: Path, data: np.ndarray, grid: Grid) -> None:
             image.header[name] = grid.header[name]
         image.header["pixdim"][:4] = grid.header["pixdim"][:4]
         image.header.set_xyzt_units(int(grid.header["xyzt_units"]) % 8 if grid.mm_per_unit else "mm", "sec")
-    with path.open("wb") as file, igzip.IGzipFile("", "wb", 1, file, mtime=0) as stream:
-        image.to_stream(stream)
+    return image
 
 
 @contextmanager

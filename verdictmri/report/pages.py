@@ -25,10 +25,14 @@ def _cell(value: object) -> object:
     return f"{value:,}" if isinstance(value, int) else "n/a" if value is None else value
 
 
+def _rounded(value: float | None, step: float) -> str:
+    return "n/a" if value is None else f"{value:.{max(0, -round(math.log10(step)))}f}"
+
+
 @cache
 def _environment() -> Environment:
     environment = Environment(loader=PackageLoader("verdictmri.report"), autoescape=True, undefined=StrictUndefined)
-    environment.filters |= {"url": _as_url, "cell": _cell}
+    environment.filters |= {"url": _as_url, "cell": _cell, "rounded": _rounded}
     return environment
 
 

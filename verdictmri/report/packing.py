@@ -1,0 +1,41 @@
+"""Volumes as compact text for the page of a scan. viewer/volumes.js unpacks them."""
+
+import base64
+import math
+import zlib
+from typing import Any
+
+import numpy as np
+
+_LEAST_STEPS = 300  # over a map's display range, which gives three digits
+_MOST_CODE = 2**16 - 1
+_MOST_DROPPED_BITS = 3
+
+
+def packed(content: np.ndarray) -> str:
+    """Noisy images have few repeats, so runs and a Huffman code do as well as a search for them, and faster."""
+    packer = zlib.compressobj(1, strategy=zlib.Z_RLE)
+    return base64.b64encode(packer.compress(content.tobytes()) + packer.flush()).decode()
+
+
+def step_for(display: tuple[float, float]) -> float:
+    """The power of ten that values are rounded to."""
+    return 10.0 ** math.floor(math.log10((display[1] - display[0]) / _LEAST_STEPS))
+
+
+def packed_values(values: np.ndarray, step: float) -> dict[str, Any]:
+    """Each is (code + offset) × step, and code 0 is NaN. All low bytes come before all high ones, which pack well."""
+    steps = np.rint(values / np.float32(step))
+    offset = int(max(np.fmin.reduce(steps, axis=None, initial=0), -_MOST_CODE // 4)) - 1
+    codes = np.nan_to_num((steps - offset).clip(1, _MOST_CODE), nan=0).astype("<u2")
+    return {"step": step, "offset": offset, "codes": packed(codes.ravel().view(np.uint8).reshape(-1, 2).T)}
+
+
+def packed_picture(values: np.ndarray, top: float, most_bytes: float = np.inf) -> dict[str, Any]:
+    """A volume from 0 to `top` in up to 256 greys, as differences along its rows. It gets fewer greys if it must."""
+    greys = (np.nan_to_num(values.ravel("F"), posinf=0) * np.float32(255 / top)).clip(0, 255).astype(np.uint8)
+    shares = np.bincount((greys[1::97] - greys[:-1:97]), minlength=1) / len(greys[1::97])
+    bits = -(shares * np.log2(shares.clip(min=1e-12))).sum()
+    dropped = int(np.clip(np.ceil(bits - 8 * most_bytes / greys.size), 0, _MOST_DROPPED_BITS))
+    greys >>= dropped
+    return {"shape": values.shape, "step": top / 255 * 2**dropped, "codes": packed(np.diff(greys, prepend=np.uint8(0)))}
