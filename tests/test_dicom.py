@@ -82,7 +82,18 @@ def edit(paths, **fields):
 def test_a_map_comes_back_from_dicom_unchanged(fitted, source, tmp_path):
     before, dest = contents(fitted), tmp_path / "dicom"
     edit(source.rglob("i*"), PatientName="Müller^<b>")
-    run("export-dicom", fitted, dest, "--source", source, "--participant-label", "01", "--parametric-map")
+    run(
+        "export-dicom",
+        fitted,
+        dest,
+        "--source",
+        source,
+        "--participant-label",
+        "01",
+        "--parametric-map",
+        "--param",
+        "adc",
+    )
     assert contents(fitted) == before
     paths, original = sorted(dest.rglob("*.dcm")), pydicom.dcmread(next(source.rglob("i*")))
     *images, parametric = map(pydicom.dcmread, paths)
@@ -120,7 +131,7 @@ def test_sources_with_many_slices_in_a_file(study, name):
     path = study.out / "sub-01/dwi/sub-01_model-adc_param-adc_desc-nlls_dwimap.nii.gz"
     write_image(path, values.T, image.affine)
     sidecar_path(path).write_text("{}")
-    run("export-dicom", study.out, study.folder / "dicom", "--source", source, "--parametric-map")
+    run("export-dicom", study.out, study.folder / "dicom", "--source", source, "--parametric-map", "--param", "adc")
     next(study.folder.rglob("parametric.dcm")).unlink()
     back = converted(study.folder / "dicom")
     np.testing.assert_allclose(back.affine, image.affine, atol=0.02)
@@ -209,7 +220,7 @@ def test_maps_show_their_full_range_of_greys_in_orthanc(head, tmp_path):
 def test_a_philips_enhanced_source(tmp_path, reference):
     # Its pixels were replaced by random numbers, which are all noise to an estimate.
     out = fit_converted(source := reference / "scanner/philips_enhanced", tmp_path, "--sigma", 1000)
-    run("export-dicom", out, tmp_path / "dicom", "--source", source)
+    run("export-dicom", out, tmp_path / "dicom", "--source", source, "--param", "adc")
     ours, back = nib.as_closest_canonical(nib.load(*out.rglob("*param-adc*gz"))), converted(tmp_path / "dicom")
     np.testing.assert_allclose(back.affine, ours.affine, atol=0.02)
     known = np.isfinite(ours.get_fdata())

@@ -7,10 +7,13 @@ import subprocess
 
 import nibabel as nib
 import numpy as np
+import pydicom
 import pytest
 from datasets import Study, assert_mentions, contents, edit_sidecar, program, read_maps, run
 from dicom_writer import IDENTIFIERS, Examination
+from matplotlib import colormaps
 from oracle import BRAIN, PROSTATE, measure, random_tissue
+from test_dicom import faults
 
 TISSUE = random_tissue((14, 12, 5))
 DTI = BRAIN[BRAIN[:, 6] == 78][4:23] * [1, 1, 1, 1, 1, 1, 0] + [0, 0, 0, 0, 0, 0, 84]
@@ -154,3 +157,20 @@ def test_maps_that_are_not_determined_are_exported_only_by_name(imported, visit,
     assert not list(study.folder.glob("pacs/*param-fvasc*"))
     run("export-dicom", study.out, study.folder / "pacs", "--source", visit, "--param", "fvasc")
     assert list(study.folder.glob("pacs/*param-fvasc*"))
+
+
+def test_the_overlay_has_the_maps_colours_in_the_maps_place(imported, visit, tmp_path):
+    run("export-dicom", imported.out, tmp_path / "pacs", "--source", visit, "--param", "overlay")
+    paths = sorted(tmp_path.rglob("*.dcm"))
+    assert len(paths) == 5
+    assert faults(paths[2]) == []
+    image, fic = pydicom.dcmread(paths[2]), nib.load(*imported.out.rglob("*param-fic_*gz"))
+    along, down = np.reshape(image.ImageOrientationPatient, (2, 3)) * np.array(image.PixelSpacing, float)[::-1, None]
+    ramp = colormaps["viridis"](np.linspace(0, 1, 256))[:, :3] * 255 * 0.7
+    for row, column in [(20, 25), (150, 400), (300, 110), (420, 490)]:
+        ras = (image.ImagePositionPatient + row * down + column * along) * [-1, -1, 1]
+        voxel = nib.affines.apply_affine(np.linalg.inv(fic.affine), ras).round().astype(int)
+        # The anatomy adds the same to red, green and blue.
+        shown = (image.pixel_array[row, column] - ramp).std(axis=1).argmin() / 255
+        assert shown == pytest.approx(fic.get_fdata()[tuple(voxel)], abs=0.02)
+    assert image.pixel_array[-32, 31, 1] < 60 < 180 < image.pixel_array[-32, -32, 1]  # the scale

@@ -1,14 +1,20 @@
 """One participant's maps as DICOM series of the study that they came from."""
 
 import warnings
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+from pydicom.dataset import Dataset
 
 from verdictmri.atomic import traceless_staging
 from verdictmri.errors import InputError, listing
+from verdictmri.io.bids.anatomy import read_anatomy
+from verdictmri.io.checksums import series_by_source
 from verdictmri.io.derivatives import DESCRIPTION, raw_dataset
 from verdictmri.io.dicom.export import MapSeries, mr_images, parametric_map
+from verdictmri.io.dicom.overlay import overlay_images
 from verdictmri.io.dicom.source import find_sources
 from verdictmri.io.nifti import ImageFile
 from verdictmri.io.results import Result
@@ -17,6 +23,7 @@ from verdictmri.models.signal_model import label_of
 from verdictmri.runtime import log
 from verdictmri.workflows.freshness import current_results
 
+OVERLAY = "overlay"  # the main map in colour over the anatomy
 _FIRST_SERIES_NUMBER = 5001
 
 
@@ -44,25 +51,35 @@ def export_dicom(
         log.info("Notice: %s", notice)
     params = tuple(map(label_of, params))
     offered = dict.fromkeys(label for result in results for label in result.maps if label not in ("axis", "predicted"))
-    if unknown := [param for param in params if param not in offered]:
+    if unknown := [param for param in params if param not in (*offered, OVERLAY)]:
         raise InputError(f"{out}: has no map {listing(unknown)} that DICOM can hold. It has {listing(offered, 40)}.")
     sources = find_sources(source, [(result.grid, _texture(result, raw)) for result in results])
-    planned: dict[Path, MapSeries] = {}
+    planned: dict[Path, Callable[[], dict[str, Dataset]]] = {}
+    number = _FIRST_SERIES_NUMBER - 1
     for result, own in zip(results, sources, strict=True):
         fitter = f"{result.model} {result.desc}" + result.name.removeprefix(result.visit).replace("_", " ")
         usual = map(label_of, [*result.signal_model.bounds, f"{result.signal_model.main_map}sd"])
-        for param in (param for param in params or usual if param in result.maps):
+        main = label_of(result.signal_model.main_map)
+        wanted = dict.fromkeys(main if param == OVERLAY else param for param in params or usual)
+        for param in (param for param in wanted if param in result.maps):
             if not params and not result.is_determined(param):
                 log.info("Left out %s of %s: the scan does not determine it. --param exports it.", param, result.title)
                 continue
             name, values = result.maps[param].name.removesuffix("_dwimap.nii.gz"), own.cut(result.read(param))
-            planned[dest / name] = MapSeries(
-                param, result.quantity(param), fitter, _FIRST_SERIES_NUMBER + len(planned), own, values
-            )
+            number += 1
+            series = MapSeries(param, result.quantity(param), fitter, number, own, values)
+            if not params or param in params:
+                planned[dest / name] = partial(_map_files, series, parametric)
+            if param == main and (not params or OVERLAY in params):
+                overlay = name.replace(f"_param-{param}", "") + f"_{OVERLAY}"
+                planned[dest / overlay] = partial(_overlay_files, series, result, raw)
+    if not planned:
+        raise InputError(f"{out}: has no map that its scan determines. Name the maps to export with --param.")
     if not overwrite and (existing := [folder.name for folder in planned if folder.exists()]):
         raise InputError(f"{dest}: has {listing(existing, 3)} already. Give --overwrite, or another folder.")
-    for folder, series in planned.items():
-        _write(folder, series, parametric)
+    for folder, make in planned.items():
+        with warnings.catch_warnings(action="ignore"):
+            _write(folder, make())
     return list(planned)
 
 
@@ -77,12 +94,28 @@ def _texture(result: Result, raw: Path | None) -> str | None:
     return None
 
 
-def _write(folder: Path, series: MapSeries, parametric: bool) -> None:
+def _numbered(images: list[Dataset]) -> dict[str, Dataset]:
+    return {f"{number:04}.dcm": image for number, image in enumerate(images, start=1)}
+
+
+def _map_files(series: MapSeries, parametric: bool) -> dict[str, Dataset]:
+    images = mr_images(series)
+    return _numbered(images) | ({"parametric.dcm": parametric_map(series, images)} if parametric else {})
+
+
+def _overlay_files(series: MapSeries, result: Result, raw: Path | None) -> dict[str, Dataset]:
+    """Over the dataset's anatomical image or, without one, the source's brightest volume."""
+    mask = result.mask() if result.mask_path.exists() else np.ones(result.grid.shape, bool)
+    anatomy = None
+    if raw and result.sources and (files := series_by_source(raw, result.scan["sub"]).get(result.sources[0])):
+        anatomy = read_anatomy(files, result.scan, result.grid, mask)
+    values, grid = (anatomy.values, anatomy.grid) if anatomy else series.source.brightest
+    return _numbered(overlay_images(series, mr_images(series), series.source.cut(mask), values, grid))
+
+
+def _write(folder: Path, files: dict[str, Dataset]) -> None:
     # An archive refuses a folder that holds other files, so staging must leave none.
-    with traceless_staging(folder.parent) as scratch, warnings.catch_warnings(action="ignore"):
-        images = mr_images(series)
-        files = {f"{number:04}.dcm": image for number, image in enumerate(images, start=1)}
-        files |= {"parametric.dcm": parametric_map(series, images)} if parametric else {}
+    with traceless_staging(folder.parent) as scratch:
         (scratch / "new").mkdir()
         for name, image in files.items():
             image.save_as(scratch / "new" / name, enforce_file_format=True)

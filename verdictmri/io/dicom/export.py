@@ -41,10 +41,10 @@ class MapSeries:
     def unit(self) -> str:
         return _UCUM[self.quantity.unit]
 
-    def description(self, step: float = 1) -> str:
+    def description(self, step: float = 1, kind: str = "") -> str:
         """Names the unit of the stored values. The fitter's name gives way if the whole is too long for DICOM."""
         unit = " ".join(word for word in (f"{step:g}", self.unit) if word != "1") or "1"
-        return f"{self.param} [{unit}] {self.fitter}"[: 64 - len(" RESEARCH")] + " RESEARCH"
+        return f"{self.param} {kind or f'[{unit}]'} {self.fitter}"[: 64 - len(" RESEARCH")] + " RESEARCH"
 
     @cached_property
     def _largest(self) -> float:
@@ -99,13 +99,15 @@ def mr_images(series: MapSeries) -> list[Dataset]:
     not_fitted = lowest - 1
     stored = np.nan_to_num(steps, nan=not_fitted).astype("<i2")
     source, shared, now = series.source.headers[0], Dataset(), datetime.now()
-    _set(shared, {key: _valid(source, key) for key in _REQUIRED + _OPTIONAL if key in _REQUIRED or _valid(source, key)})
+    set_values(
+        shared, {key: _valid(source, key) for key in _REQUIRED + _OPTIONAL if key in _REQUIRED or _valid(source, key)}
+    )
     if not shared.FrameOfReferenceUID:
         shared.FrameOfReferenceUID = generate_uid(entropy_srcs=[source.SeriesInstanceUID])
     shared.RealWorldValueMappingSequence = [series.value_mapping(series.step, (lowest, max(highest, 1)))]
     for bound in ("RealWorldValueFirstValueMapped", "RealWorldValueLastValueMapped"):
         shared.RealWorldValueMappingSequence[0][bound].VR = "SS"
-    _set(
+    set_values(
         shared,
         {
             "SpecificCharacterSet": "ISO_IR 192",
@@ -133,8 +135,8 @@ def mr_images(series: MapSeries) -> list[Dataset]:
             "BitsStored": 16,
             "HighBit": 15,
             "PixelRepresentation": 1,
-            "WindowCenter": _decimals(series.window(series.step)[:1]),
-            "WindowWidth": _decimals(series.window(series.step)[1:]),
+            "WindowCenter": decimals(series.window(series.step)[:1]),
+            "WindowWidth": decimals(series.window(series.step)[1:]),
         },
     )
     if (stored == not_fitted).any():
@@ -147,8 +149,8 @@ def mr_images(series: MapSeries) -> list[Dataset]:
         image.file_meta.TransferSyntaxUID = ExplicitVRLittleEndian
         reference.ReferencedSOPClassUID = original.SOPClassUID
         reference.ReferencedSOPInstanceUID = original.SOPInstanceUID
-        _set(image, {"ImagePositionPatient": _decimals(series.source.corner(number - 1))})
-        _set(image, {"SOPInstanceUID": series.uid(number), "InstanceNumber": number})
+        set_values(image, {"ImagePositionPatient": decimals(series.source.corner(number - 1))})
+        set_values(image, {"SOPInstanceUID": series.uid(number), "InstanceNumber": number})
         image.SourceImageSequence = [reference]
         image.add_new("PixelData", "OW", pixels.tobytes())
     return images
@@ -176,7 +178,7 @@ def parametric_map(series: MapSeries, images: list[Dataset]) -> Dataset:
         voi_lut_transformations=[highdicom.VOILUTTransformation(*series.window())],
         series_description=series.description(),
     )
-    _set(result, _body_part(images[0]))
+    set_values(result, _body_part(images[0]))
     return result
 
 
@@ -186,7 +188,7 @@ def _body_part(source: Dataset) -> dict[str, object]:
     return known or {"Laterality": None}
 
 
-def _set(dataset: Dataset, values: dict[str, object]) -> None:
+def set_values(dataset: Dataset, values: dict[str, object]) -> None:
     for keyword, value in values.items():
         setattr(dataset, keyword, value)
 
@@ -205,12 +207,12 @@ def _geometry(source: Source) -> dict[str, Any]:
     sizes = np.linalg.norm(source.affine[:3, :3], axis=0)
     _, down, along = (source.affine[:3, :3] / sizes).T
     return {
-        "ImageOrientationPatient": _decimals([*along, *down]),
-        "PixelSpacing": _decimals(sizes[1:]),
-        "SliceThickness": _decimals([source.headers[0].get("SliceThickness") or sizes[0]])[0],
-        "SpacingBetweenSlices": _decimals(sizes[:1])[0],
+        "ImageOrientationPatient": decimals([*along, *down]),
+        "PixelSpacing": decimals(sizes[1:]),
+        "SliceThickness": decimals([source.headers[0].get("SliceThickness") or sizes[0]])[0],
+        "SpacingBetweenSlices": decimals(sizes[:1])[0],
     }
 
 
-def _decimals(values: np.ndarray | list | tuple) -> list[DSfloat]:
+def decimals(values: np.ndarray | list | tuple) -> list[DSfloat]:
     return [DSfloat(float(value), auto_format=True) for value in values]

@@ -23,6 +23,7 @@ class Source:
     affine: np.ndarray  # from slice, row and column to the patient's LPS coordinates, in mm
     shape: tuple[int, ...]  # slices, rows, columns
     to_maps: np.ndarray  # from slice, row and column to the maps' voxel indices
+    brightest: tuple[np.ndarray, Grid]  # of its volumes
 
     def cut(self, values: np.ndarray) -> np.ndarray:
         """A map as (slices, rows, columns)."""
@@ -57,11 +58,11 @@ def _best_match(
             continue  # such as a screenshot in colour
         from_maps = np.linalg.inv(image.grid.affine) @ grid.affine
         if is_relabelling(from_maps, grid.shape, image.grid.shape):
-            volumes = (
-                _relabelled(image.read(np.array([n]))[..., 0], from_maps, grid.shape) for n in range(image.volumes)
-            )
+            values = image.read()
+            volumes = (_relabelled(volume, from_maps, grid.shape) for volume in np.moveaxis(values, 3, 0))
             found = max(likeness(recorded, texture(one, grid.affine)) for one in volumes) if recorded else 1.0
-            matches[_source(headers, image.grid, grid)] = found
+            brightest = values[..., np.nansum(values, axis=(0, 1, 2)).argmax()].copy()
+            matches[_source(headers, brightest, image.grid, grid)] = found
     if not matches:
         shown = dict.fromkeys(repr(str(headers[0].get("SeriesDescription", ""))) for headers, _ in images)
         raise InputError(
@@ -82,12 +83,18 @@ def _best_match(
     return sources[0]
 
 
-def _source(headers: list[pydicom.Dataset], converted: Grid, maps: Grid) -> Source:
+def _source(headers: list[pydicom.Dataset], brightest: np.ndarray, converted: Grid, maps: Grid) -> Source:
     """dcm2niix stores columns first, and then rows from the bottom up."""
     columns, rows, slices = converted.shape
     to_converted = np.array([[0, 0, 1, 0], [0, -1, 0, rows - 1], [1, 0, 0, 0], [0, 0, 0, 1]])
     to_ras = converted.affine @ to_converted
-    return Source(headers, LPS_TO_RAS @ to_ras, (slices, rows, columns), np.linalg.inv(maps.affine) @ to_ras)
+    return Source(
+        headers,
+        LPS_TO_RAS @ to_ras,
+        (slices, rows, columns),
+        np.linalg.inv(maps.affine) @ to_ras,
+        (brightest, converted),
+    )
 
 
 def _relabelled(values: np.ndarray, matrix: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
