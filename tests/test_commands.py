@@ -128,6 +128,6 @@ def test_the_demo_finds_the_tumour(tmp_path):
     assert Path(re.search("Open (.*) in", shown)[1]).is_file()
 
 
-def test_inspect_does_not_import_torch(study, shells):
-    command = [sys.executable, "-X", "importtime", "-m", "verdictmri", "inspect", study.bids]
+def test_inspect_for_adc_does_not_import_torch(study, shells):
+    command = [sys.executable, "-X", "importtime", "-m", "verdictmri", "inspect", study.bids, "--signal-model", "adc"]
     assert "torch" not in subprocess.run(command, capture_output=True, text=True, check=True).stderr

@@ -170,11 +170,14 @@ def test_derivatives_of_format_1_give_their_tables_and_count_as_finished(study):
     shutil.unpack_archive(stored / "format1_derivatives.zip", study.folder)
 
     def tables():
-        return {path.name: sorted(path.read_text().splitlines()) for path in study.out.glob("group/*.tsv")}
+        return {path.name: read_table(path) for path in study.out.glob("group/*.tsv")}
 
     then, maps = tables(), contents(study.out / "sub-01")
     run("group", study.bids, study.out, "--by", "grade")
-    assert tables() == then != {}
+    assert len(then) > 2
+    for name, rows in then.items():
+        now = [{column: row[column] for column in rows[0]} for row in tables()[name]]
+        assert sorted(now, key=str) == sorted(rows, key=str)
     weights = ["--weights", stored / "format1_prostate20.safetensors"]
     for command, *options in (["fit-dl", *weights], ["fit-nlls", "--fix", "fvasc=0.1", "--fix", "dic=1.5"]):
         assert "4 skipped" in run(command, study.bids, study.out, *options)

@@ -11,10 +11,20 @@ from verdictmri.cli import options
 @click.command(cls=options.BidsCommand)
 @click.argument("bids", type=options.SCANS)
 @click.argument("out", type=options.DATASET)
-@click.option("--rois", type=options.DATASET, help="Regions: *_label-NAME_mask or *_dseg. Default: each fit's mask.")
+@options.rois("Default: each fit's mask.")
 @click.option("--by", metavar="COLUMN", help="Compare the groups in this column of participants.tsv.")
 @click.option(
     "--control", metavar="GROUP", help="The group that others are compared with. Default: the first in order."
+)
+@click.option(
+    "--statistic",
+    type=click.Choice(["median", "mean", "fit"]),
+    default="median",
+    show_default=True,
+    help="What stands for a region: of its voxels, or the fit of its pooled signal.",
+)
+@click.option(
+    "--covariate", "covariates", multiple=True, metavar="COLUMN", help="Adjust the comparisons for it; repeatable."
 )
 @options.labels
 @options.overwrite
@@ -31,7 +41,10 @@ def group(bids: Path, out: Path, overwrite: bool, **given: Any) -> None:
 @click.argument("dest", type=options.OUTPUT_FOLDER)
 @click.option("--source", type=options.DATASET, required=True, help="The DICOM files that the scan was converted from.")
 @click.option(
-    "--param", multiple=True, metavar="NAME", help="A map; repeatable. Default: those of tissue, and the main SD."
+    "--param",
+    multiple=True,
+    metavar="NAME",
+    help="A map, or `overlay`; repeatable. Default: those of tissue, the main SD and the overlay.",
 )
 @click.option("--parametric-map", is_flag=True, help="Also write each map as a DICOM Parametric Map.")
 @options.labels

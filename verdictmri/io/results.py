@@ -46,6 +46,10 @@ class Result:
         return f"{self.name} ({self.model}, {self.desc})"
 
     @property
+    def report_name(self) -> str:
+        return self.mask_path.name.replace("_mask.nii.gz", ".html")
+
+    @property
     def visit(self) -> str:
         """The start of the name: the participant and any session."""
         return name_of({key: self.scan[key] for key in ("sub", "ses") if key in self.scan})

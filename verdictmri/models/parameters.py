@@ -80,7 +80,7 @@ OTHER_MAPS = {
     "axis": Quantity("Unit vector of the axis, in scanner RAS+ coordinates", "1", (-1, 1)),
     "theta": Quantity("Azimuth of the axis, from right towards anterior", "rad", (-pi, pi)),
     "phi": Quantity("Angle between the axis and superior", "rad", (0, pi / 2)),
-    "cellularity": Quantity("Intracellular fraction over the cube of the cell radius", "1/µm³", (0, 0.005)),
+    "cellularity": Quantity("Cellularity (f_ic / R³)", "1/µm³", (0, 0.005)),
     "chi2": Quantity("Reduced misfit: near 1 where the model explains the signal to within noise", "1", (0, 5)),
     "unexplained": Quantity(
         "1 where the misfit is too high for noise: the model does not explain the signal", "1", (0, 1)

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from verdictmri.models.parameters import Quantity
+from verdictmri.report.findings import findings
 from verdictmri.report.pages import render
 from verdictmri.stats.comparison import Rows
 from verdictmri.stats.repeatability import agreement
@@ -13,31 +15,36 @@ from verdictmri.stats.repeatability import agreement
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-MAX_FIGURES, MAX_ROWS = 12, 500
+MAX_FIGURES, MAX_ROWS = 6, 60
+_MEASURES = {"b0_snr": "SNR", "median_chi2": "misfit", "not_fitted": "not fitted", "shift_mm": "motion"}
 
 
 def group_page(
     tables: Mapping[str, Rows],
-    spreads: dict[str, Any],
-    repeats: dict[str, Any],
-    by: str | None,
-    notices: list[str],
-    units: dict[str, str],
+    scans: Rows,
+    quantities: Mapping[tuple[str, str], Quantity],
+    spreads: Mapping[tuple[Any, ...], tuple[str, Any]],
+    repeats: Mapping[str, Any],
+    **facts: Any,
 ) -> bytes:
-    shown = {name: rows for name, rows in tables.items() if name != "roi_stats"}
-    shown["comparisons"] = [row for row in tables["comparisons"] if row["level"] == "participant"]
-    shown["quality"] = sorted(tables["quality"], key=lambda row: not row["outlier"])
-    hidden = ("level", "participant_id", "session_id")
+    """`quantities` are by model and map. `spreads` have a title, and are by region, model, fitter and variant."""
+    ranked = findings(tables, quantities)
+    strongest = dict.fromkeys(
+        tuple(one.comparison[name] for name in ("roi", "model", "desc", "variant")) for one in ranked
+    )
+    units = {label: quantity.unit for (_, label), quantity in quantities.items()}
+    for row in scans:
+        row["stands_out"] = ", ".join(_MEASURES.get(name, name) for name in (row["outlier"] or "").split(", "))
     return render(
         "group.html",
-        tables={
-            name: [{k: v for k, v in row.items() if k not in hidden} for row in rows] for name, rows in shown.items()
-        },
-        violins={title: _violins(own, units) for title, own in islice(spreads.items(), MAX_FIGURES)},
+        tables=tables,
+        findings=ranked,
+        quantities=quantities,
+        scans=sorted(scans, key=lambda row: not row["outlier"]),
+        violins={spreads[key][0]: _violins(spreads[key][1], units) for key in islice(strongest, MAX_FIGURES)},
         differences={title: _bland_altman(own, units) for title, own in islice(repeats.items(), MAX_FIGURES)},
         limits=(MAX_FIGURES, MAX_ROWS),
-        by=by,
-        notices=notices,
+        **facts,
     )
 
 

@@ -1,14 +1,16 @@
-"""participants.tsv: groups from one of its columns, and a new row."""
+"""participants.tsv: groups and covariates from its columns, and a new row."""
 
 import re
 import unicodedata
 from pathlib import Path
 
 from verdictmri.errors import InputError, listing
-from verdictmri.table_reading import Table, column_name, read_table
+from verdictmri.table_reading import Table, column_name, decimal_mark, parse_cell, read_table
 from verdictmri.text import read_text
 
 MAX_GROUPS = 12
+_NUMBER = re.compile(r"[-+−]?(\d+([., ]\d+)*|[.,]\d+)([eE][-+]?\d+)?")
+_CATEGORIES = re.compile("(?i)site|cent(re|er)|scanner|vendor|hospital|institution|batch|cohort|sex|gender")
 _MISSING = ("", "-", "na", "nan", "#n/a", "null")
 
 
@@ -20,8 +22,43 @@ def group_key(text: str) -> str:
 
 def read_groups(path: Path, column: str, participants: list[str]) -> dict[str, str]:
     """The group of each of these participants that has one, as it is first spelt."""
+    groups = _read_column(path, column, participants)
+    names = list(dict.fromkeys(groups.values()))
+    is_whole = all(name.isdecimal() for name in names)
+    if all(map(_NUMBER.fullmatch, names)) and len(names) > max(len(groups) / 2, 3 if is_whole else 2):
+        raise InputError(
+            f"{path}: {column} is continuous, with {len(names)} values among {len(groups)} participants "
+            f"({listing(names)}). Add a column that sorts them into groups, or give this one as --covariate."
+        )
+    if not 2 <= len(names) <= MAX_GROUPS:
+        raise InputError(
+            f"{path}: {column} has {len(names)} values among the participants with maps ({listing(names)}). "
+            f"Choose a column with 2 to {MAX_GROUPS} groups."
+        )
+    return groups
+
+
+def read_covariate(path: Path, column: str, participants: list[str]) -> dict[str, float | str]:
+    """Of those that have one: numbers, or the names of categories. A site is a category, even if it is numbered."""
+    cells = _read_column(path, column, participants)
+    others = [text for text in cells.values() if not _NUMBER.fullmatch(text)]
+    if _CATEGORIES.search(column) or len(others) > len(cells) / 2:
+        if len(names := set(cells.values())) > max(2, len(cells) / 2):
+            raise InputError(
+                f"{path}: {column} has {len(names)} categories: {listing(sorted(names))}. Give plain numbers."
+            )
+        return dict(cells)
+    if others:
+        raise InputError(
+            f"{path}: {column} holds numbers, but also {listing(map(repr, others))}. Give numbers, or n/a."
+        )
+    mark = decimal_mark(list(cells.values()))
+    return {label: parse_cell(text, f"{path}, {column} of sub-{label}", mark) for label, text in cells.items()}
+
+
+def _read_column(path: Path, column: str, participants: list[str]) -> dict[str, str]:
     key = column_name(column)
-    groups: dict[str, str] = {}
+    cells: dict[str, str] = {}
     spellings: dict[str, str] = {}
 
     def label_of(row: dict[str, str]) -> str:
@@ -32,21 +69,15 @@ def read_groups(path: Path, column: str, participants: list[str]) -> dict[str, s
 
     for line, row in read_table(path, ("participant_id", key), is_participant).items():
         text = re.sub(r"^(\d+)[.,]0+$", r"\1", row[key])
-        group = "" if group_key(text) in _MISSING else spellings.setdefault(group_key(text), text)
-        if groups.setdefault(label := label_of(row), group) != group:
+        cell = "" if group_key(text) in _MISSING else spellings.setdefault(group_key(text), text)
+        if cells.setdefault(label := label_of(row), cell) != cell:
             raise InputError(f"{path}, line {line}: sub-{label} is listed before, with another {column}. Keep one.")
-    if absent := [f"sub-{label}" for label in participants if label not in groups]:
+    if absent := [f"sub-{label}" for label in participants if label not in cells]:
         raise InputError(
-            f"{path}: has no row for {listing(absent)}; it has {listing(groups)}. Add the row, with n/a to leave the "
+            f"{path}: has no row for {listing(absent)}; it has {listing(cells)}. Add the row, with n/a to leave the "
             "participant out. A spreadsheet may have dropped leading zeros."
         )
-    groups = {label: groups[label] for label in participants if groups[label]}
-    if not 2 <= len(names := dict.fromkeys(groups.values())) <= MAX_GROUPS:
-        raise InputError(
-            f"{path}: {column} has {len(names)} values among the participants with maps ({listing(names)}). "
-            f"Choose a column with 2 to {MAX_GROUPS} groups."
-        )
-    return groups
+    return {label: cells[label] for label in participants if cells[label]}
 
 
 def with_participant(path: Path, label: str) -> bytes:

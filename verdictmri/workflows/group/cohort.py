@@ -89,13 +89,13 @@ class Regions:
     """Each result's regions, cut to its mask: outside it a map holds zeros that are no measurement."""
 
     def __init__(self, root: Path | None, results: list[Result]) -> None:
-        self._places: dict[Result, dict[str, np.ndarray]] = {}
+        self.places: dict[Result, dict[str, np.ndarray]] = {}
         for result in results:
             mask = result.mask().ravel("F")
             own = read_regions(root, result.scan, result.grid) if root else {WHOLE_MASK: np.flatnonzero(mask)}
-            self._places[result] = {name: places[mask[places]].astype(np.uint32) for name, places in own.items()}
-        without = dict.fromkeys(result.name for result, own in self._places.items() if not own)
-        if not any(self._places.values()):
+            self.places[result] = {name: places[mask[places]].astype(np.uint32) for name, places in own.items()}
+        without = dict.fromkeys(result.name for result, own in self.places.items() if not own)
+        if not any(self.places.values()):
             raise InputError(
                 f"{root}: has no region for any scan. Give a folder with sub-*/**/*_label-NAME_mask.nii[.gz], or with "
                 "*_dseg.nii[.gz] and dseg.tsv, in the scans' own space."
@@ -106,4 +106,4 @@ class Regions:
     def values(self, result: Result, param: str) -> dict[str, np.ndarray]:
         """Of the voxels that were fitted."""
         image = result.read(param).ravel("F")
-        return {name: (own := image[places])[np.isfinite(own)] for name, places in self._places[result].items()}
+        return {name: (own := image[places])[np.isfinite(own)] for name, places in self.places[result].items()}

@@ -1,7 +1,7 @@
-"""The tables of a study. A scan is represented in each region by its median."""
+"""The tables of a study. A scan is represented in each region by one value: its median, mean or region fit."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import combinations
 from typing import Any
 
@@ -12,6 +12,8 @@ from verdictmri.stats.comparison import Rows
 from verdictmri.stats.differences import compare, holm, outlying
 from verdictmri.stats.repeatability import agreement, compare_repeatability, repeatability
 from verdictmri.workflows.group.cohort import Pool, Regions
+from verdictmri.workflows.group.contrasts import Participants, between_groups, between_visits, by_group
+from verdictmri.workflows.group.region_fits import Fits
 
 _NOT_SCALARS = ("axis", "theta", "phi", "predicted")  # angles wrap, so their means and ranks mean nothing
 _VIOLIN_POINTS = 300
@@ -26,71 +28,77 @@ _QUALITY = {
 
 
 class GroupTables:
-    def __init__(self, pools: list[Pool], regions: Regions, groups: dict[str, str], order: list[str]) -> None:
-        """`groups` is by participant. In `order`, each group is the control of those after it."""
-        self._groups, self._order = groups, order
+    def __init__(
+        self,
+        pools: list[Pool],
+        regions: Regions,
+        participants: Participants,
+        fits: Mapping[Result, Fits],
+        statistic: str,
+    ) -> None:
+        self._participants, self._fits, self._statistic = participants, fits, statistic
         self.tables: dict[str, Rows] = defaultdict(list)
-        # For pictures, by pool and region and then by parameter: each group's medians and some voxels; and the pairs.
+        # For pictures, by pool, region and parameter: each group's participants and some voxels; and the pairs.
         self.spreads: dict[tuple[Pool, str], dict[str, Any]] = defaultdict(dict)
         self.repeats: dict[tuple[Pool, str, str], dict[str, np.ndarray]] = defaultdict(dict)
-        medians: dict[tuple[str, str, str], dict[Pool, dict[Result, float]]] = defaultdict(dict)
+        of_scans: dict[tuple[str, str, str], dict[Pool, dict[Result, float]]] = defaultdict(dict)
         for pool in pools:
             # A parameter at a time, so that only its voxels are in memory.
             for param in dict.fromkeys(p for result in pool.results for p in result.maps if p not in _NOT_SCALARS):
                 for roi, found in self._describe(pool, param, regions).items():
-                    medians[roi, pool.key["model"], param][pool] = found
+                    of_scans[roi, pool.key["model"], param][pool] = found
             self.tables["quality"] += _quality(pool)
-        for (roi, model, param), by_pool in medians.items():
+        for (roi, model, param), by_pool in of_scans.items():
             self._repeatability(roi, param, by_pool)
             self._between_fitters({"roi": roi, "model": model, "param": param}, by_pool)
-        for name in ("comparisons", "repeatability", "repeatability_tests", "agreement"):
+        for name in ("comparisons", "roc", "adjusted", "changes", "repeatability", "repeatability_tests", "agreement"):
             for row in self.tables[name]:
                 own = [pool for pool in pools if _is_about(row, pool)]
                 row |= _determined([result for pool in own for result in pool.results], row["param"])
         self.tables["comparisons"].sort(key=lambda row: row["level"])
         _adjust(self.tables["comparisons"], "level", "model", "desc", "variant")
+        _adjust(self.tables["adjusted"], "model", "desc", "variant")
+        _adjust(self.tables["changes"], "model", "desc", "variant")
         _adjust(self.tables["repeatability_tests"], "model")
 
     def _describe(self, pool: Pool, param: str, regions: Regions) -> dict[str, dict[Result, float]]:
-        """Add the parameter's statistics and comparisons, and return its medians by region if it is one of tissue."""
-        medians: dict[str, dict[Result, float]] = defaultdict(dict)
-        voxels: dict[tuple[str, str], list[np.ndarray]] = defaultdict(list)
+        """Add the parameter's statistics and comparisons. For one of tissue, return the scans' values by region."""
+        of_scans: dict[str, dict[Result, float]] = defaultdict(dict)
+        voxels: dict[str, dict[str, list[np.ndarray]]] = defaultdict(lambda: defaultdict(list))
         for result in (result for result in pool.results if param in result.maps):
             for roi, values in regions.values(result, param).items():
                 row = _identity(result) | {"roi": roi} | pool.key | {"param": param} | _summary(values)
+                fit = self._fits.get(result, {}).get(roi, {}).get(param, [np.nan] * 3)
+                row |= dict(zip(("fit", "fit_low", "fit_high"), fit, strict=True))
                 self.tables["roi_stats"].append(row | _determined([result], param))
-                if len(values) and result.describes_tissue(param):
-                    medians[roi][result] = float(row["median"])
-                    if result.scan["sub"] in self._groups:
-                        voxels[roi, self._groups[result.scan["sub"]]].append(values)
-        for roi, found in medians.items() if self._groups else ():
-            pooled = {name: np.concatenate(voxels.pop((roi, name))) for name in self._order if (roi, name) in voxels}
-            self._compare(pool, roi, param, found, pooled)
-        return medians
+                if np.isfinite(row[self._statistic]) and result.describes_tissue(param):
+                    of_scans[roi][result] = float(row[self._statistic])
+                    if group := self._participants.groups.get(result.scan["sub"]):
+                        voxels[roi][group].append(values)
+        for roi, found in of_scans.items():
+            self._compare(
+                pool, roi, param, found, {name: np.concatenate(own) for name, own in voxels.pop(roi, {}).items()}
+            )
+        return of_scans
 
     def _compare(
-        self, pool: Pool, roi: str, param: str, medians: dict[Result, float], voxels: dict[str, np.ndarray]
+        self, pool: Pool, roi: str, param: str, of_scans: dict[Result, float], voxels: dict[str, np.ndarray]
     ) -> None:
-        scans = defaultdict(list)
-        for result, median in medians.items():
-            scans[result.scan["sub"]].append(median)
-        people = {
-            name: np.array([np.mean(own) for label, own in scans.items() if self._groups.get(label) == name])
-            for name in voxels
-        }
-        for level, values in {"participant": people, "voxel": voxels}.items():
-            for b, a in combinations(values, 2):
-                row = {"roi": roi, **pool.key, "param": param, "level": level, "group_a": a, "group_b": b}
-                row |= {"n_a": len(values[a]), "n_b": len(values[b])}
-                self.tables["comparisons"].append(row | compare(values[a], values[b]))
+        key, people = {"roi": roi, **pool.key, "param": param}, by_group(of_scans, self._participants)
+        for table, row in between_groups(people, self._participants):
+            self.tables[table].append(key | row)
+        self.tables["changes"] += [key | row for row in between_visits(of_scans, self._participants)]
+        for a, b in self._participants.pairs(voxels):
+            row = key | {"level": "voxel", "group_a": a, "group_b": b, "n_a": len(voxels[a]), "n_b": len(voxels[b])}
+            self.tables["comparisons"].append(row | compare(voxels[a], voxels[b]))
         random = np.random.default_rng(0)
-        some = {name: random.choice(own, min(len(own), _VIOLIN_POINTS), replace=False) for name, own in voxels.items()}
-        if some:
-            self.spreads[pool, roi][param] = {name: (people[name], some[name]) for name in some}
+        for name, own in people.items():
+            some = random.choice(voxels[name], min(len(voxels[name]), _VIOLIN_POINTS), replace=False)
+            self.spreads[pool, roi].setdefault(param, {})[name] = np.array(list(own.values())), some
 
     def _repeatability(self, roi: str, param: str, by_pool: dict[Pool, dict[Result, float]]) -> None:
         for entity, across in {"run": "runs", "ses": "sessions"}.items():
-            pairs = {pool: found for pool, medians in by_pool.items() if (found := _pairs(medians, entity))}
+            pairs = {pool: found for pool, of_scans in by_pool.items() if (found := _pairs(of_scans, entity))}
             for pool, found in pairs.items():
                 self.repeats[pool, roi, across][param] = values = np.array(list(found.values()))
                 row = {"roi": roi, **pool.key, "param": param, "across": across, "n": len(values)}
@@ -115,12 +123,12 @@ def _shared(by_pool: dict[Pool, dict[str, Any]]) -> Iterator[tuple[dict[str, Any
             yield names | {"n": len(both)}, first, second
 
 
-def _pairs(medians: dict[Result, float], entity: str) -> dict[str, list[float]]:
+def _pairs(of_scans: dict[Result, float], entity: str) -> dict[str, list[float]]:
     """By participant, the first two scans that differ in this entity. For runs, they must be of one session."""
     repeats: dict[tuple[str, str | None], dict[str | None, float]] = defaultdict(dict)
-    for result, median in medians.items():
+    for result, value in of_scans.items():
         repeats[result.scan["sub"], result.scan.get("ses") if entity == "run" else None].setdefault(
-            result.scan.get(entity), median
+            result.scan.get(entity), value
         )
     return {label: list(own.values())[:2] for (label, _), own in reversed(repeats.items()) if len(own) > 1}
 
@@ -162,6 +170,7 @@ def _quality(pool: Pool) -> Rows:
             | pool.key
             | {"voxels": facts["VoxelsInMask"]}
             | dict(zip(_QUALITY, measures, strict=True))
+            | {"quality": result.sidecar.get("Quality", {}).get("Verdict")}
         )
     flags = {
         name: outlying(sign * np.array([row[name] for row in rows]), gap) for name, (sign, gap) in _QUALITY.items()
