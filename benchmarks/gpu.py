@@ -13,7 +13,6 @@ import torch
 from verdictmri import Protocol
 from verdictmri.devices import choose_device
 from verdictmri.fitting.amico import AmicoFitter
-from verdictmri.fitting.bayes.means import PosteriorMeans
 from verdictmri.fitting.neural import NetworkFitter
 from verdictmri.models.choice import ModelChoice
 from verdictmri.models.noise import NoiseLevels
@@ -40,7 +39,7 @@ def check(preset, device):
     seconds, (network, _) = timed(device, train, model, protocol, Recipe(), device)
     print(f"{preset}: training took {seconds:.0f} s")
     fitters = {"resnet": (NetworkFitter, network)}
-    fitters |= {} if model.has_axis else {"amico": (AmicoFitter,), "bayes": (PosteriorMeans,)}
+    fitters |= {} if model.has_axis else {"amico": (AmicoFitter,)}
     for name, (kind, *arguments) in fitters.items():
         on_cpu, on_device = (kind(model, protocol, torch.zeros((), device=d), *arguments) for d in ("cpu", device))
         count = max(on_device.chunk_size(), COMPARED)

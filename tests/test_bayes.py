@@ -48,9 +48,9 @@ def sd(draws):
     return draws.std(axis=(0, 2))
 
 
-@pytest.mark.parametrize(("snr", "learned"), [(40, False), (40, True), (150, True)])
-def test_ivim_agrees_with_a_markov_chain(study, snr, learned):
-    table = NECK[np.r_[0, 1:34:3]]
+@pytest.mark.parametrize(("snr", "learned", "b0s"), [(40, False, 1), (40, True, 2), (150, True, 1)])
+def test_ivim_agrees_with_a_markov_chain(study, snr, learned, b0s):
+    table = NECK[np.r_[[0] * b0s, 1:34:3]]  # odd and even counts take different formulas
     truth = tissue_for("ivim", (VOXELS * (4 if learned else 1), 1, 1))[1]
     write_series(study.bids, "sub-01", signals := measure(table, truth, snr), table)
     maps = study.fit("--signal-model", "ivim", command="fit-bayes")

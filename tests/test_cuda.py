@@ -24,8 +24,7 @@ def test_a_network_trained_on_the_gpu_gives_the_same_maps_on_the_cpu(table, tmp_
     np.testing.assert_allclose(gpu["fic"], cpu["fic"], atol=2e-3)
 
 
-@pytest.mark.parametrize("method", ["amico", "bayes"])
-def test_the_prostate_fitters_give_the_same_maps_on_the_gpu(table, method):
+def test_amico_gives_the_same_maps_on_the_gpu(table):
     signals, options = measure(table, random_tissue((2000,)), snr=60), {"signal_model": "verdict-prostate"}
-    gpu, cpu = (verdictmri.fit(signals, protocol_of(table), method, device=d, **options) for d in ("cuda", "cpu"))
+    gpu, cpu = (verdictmri.fit(signals, protocol_of(table), "amico", device=d, **options) for d in ("cuda", "cpu"))
     np.testing.assert_allclose(gpu["fic"], cpu["fic"], atol=2e-3)

@@ -10,9 +10,7 @@ from verdictmri.acquisition.protocol import Protocol
 from verdictmri.devices import choose_device
 from verdictmri.errors import InputError, listing
 from verdictmri.fitting.amico import AmicoFitter
-from verdictmri.fitting.base import Fitter
-from verdictmri.fitting.bayes.means import PosteriorMeans
-from verdictmri.fitting.bayes.modes import PosteriorModes
+from verdictmri.fitting.base import CompartmentFitter, Fitter
 from verdictmri.fitting.bayes.priors import FEWEST_VOXELS, Priors
 from verdictmri.fitting.log_linear import LogLinearFitter
 from verdictmri.fitting.neural import NetworkFitter
@@ -67,7 +65,7 @@ def choose_learned(
         return priors
 
     def first_pass() -> Priors:
-        return learn_priors(model, protocol, pooled(study(model)), choose_device(options.device))
+        return learn_priors(model, protocol, pooled(study(model)))
 
     return find_or_make(
         [kept] if kept else [],
@@ -78,8 +76,8 @@ def choose_learned(
     )
 
 
-def learn_priors(model: SignalModel, protocol: Protocol, sample: Sample, device: torch.device) -> Priors:
-    fitter = PosteriorModes(model, protocol, torch.zeros((), device=device), None)
+def learn_priors(model: SignalModel, protocol: Protocol, sample: Sample) -> Priors:
+    fitter = _compiled_fitter(FitOptions("bayes"), model, protocol, None)
     estimates = fitter.estimate_all(Voxels(*(part[:_VOXELS_FOR_PRIORS] for part in sample.voxels)))
     priors = Priors.fitted_to(
         {name: values.numpy() for name, values in estimates.items()}, model, protocol, sample.sources
@@ -126,21 +124,26 @@ def _require_match(learned: Learned, path: Path, model: SignalModel, protocol: P
 
 
 def make_fitter(options: FitOptions, model: SignalModel, protocol: Protocol, learned: Learned | None) -> Fitter:
-    if options.method == "nlls" and not model.is_log_linear:
+    if options.method in ("nlls", "bayes") and not model.is_log_linear:
         if options.device != "auto":
             choose_device(options.device)
-        with without_garbage_collection():
-            from verdictmri.fitting.least_squares import fitters  # late, since no other fitter needs Numba
-
-            kind = fitters.ScipyLeastSquares if options.solver == "scipy" else fitters.BatchedLeastSquares
-            return kind(model, protocol, NoiseModel(options.noise_model))
+        return _compiled_fitter(options, model, protocol, learned if isinstance(learned, Priors) else None)
     like = torch.zeros((), dtype=torch.float32, device=choose_device(options.device))
     if isinstance(learned, Weights):
         return NetworkFitter(model, protocol, like, learned.network)
-    if options.method == "amico":
-        return AmicoFitter(model, protocol, like)
+    return (AmicoFitter if options.method == "amico" else LogLinearFitter)(model, protocol, like)
+
+
+@without_garbage_collection()
+def _compiled_fitter(
+    options: FitOptions, model: SignalModel, protocol: Protocol, priors: Priors | None
+) -> CompartmentFitter:
+    """They run on the CPU, and are imported late, since no other fitter needs Numba."""
     if options.method == "bayes":
-        return (
-            PosteriorModes(model, protocol, like, learned) if model.fits_s0 else PosteriorMeans(model, protocol, like)
-        )
-    return LogLinearFitter(model, protocol, like)
+        from verdictmri.fitting.bayes import means, modes
+
+        return modes.PosteriorModes(model, protocol, priors) if model.fits_s0 else means.PosteriorMeans(model, protocol)
+    from verdictmri.fitting.least_squares import fitters
+
+    kind = fitters.ScipyLeastSquares if options.solver == "scipy" else fitters.BatchedLeastSquares
+    return kind(model, protocol, NoiseModel(options.noise_model))

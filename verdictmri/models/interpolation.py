@@ -28,8 +28,7 @@ class Series:
         low, high = np.clip(_range_of_variable(model, compartment), *table.limits).tolist()
         nodes = chebyshev.chebpts1(_NODES if low < high else 1)
         variable = low * (high / low) ** ((nodes + 1) / 2)
-        coefficients = chebyshev.chebvander(nodes, len(nodes) - 1).T @ np.log(table.values(variable[:, None], protocol))
-        coefficients *= np.r_[1, np.full(len(nodes) - 1, 2)][:, None] / len(nodes)
+        coefficients = chebyshev_coefficients(np.log(table.values(variable[:, None], protocol)))
         terms = 1 + np.flatnonzero(np.abs(coefficients).max(axis=1) > error).max(initial=0)
         return cls(low, high, coefficients[:terms].T)
 
@@ -57,3 +56,10 @@ def _range_of_variable(model: SignalModel, compartment: Compartment) -> tuple[fl
         arguments = dict(zip(compartment.arguments, corner, strict=True))
         compartment.shape.signal(Weighting(torch.ones(()), torch.ones(()), note), **arguments)
     return min(looked_up), max(looked_up)
+
+
+def chebyshev_coefficients(values: np.ndarray) -> np.ndarray:
+    """From curves at the points of `chebpts1`, (..., points, curves), to (..., terms, curves)."""
+    count = values.shape[-2]
+    factors = np.r_[1, np.full(count - 1, 2)][:, None] / count
+    return factors * (chebyshev.chebvander(chebyshev.chebpts1(count), count - 1).T @ values)

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from verdictmri.acquisition.protocol import Protocol
 from verdictmri.errors import InputError
@@ -64,11 +63,9 @@ class Priors:
             if (version := priors._description["FormatVersion"]) not in range(1, FORMAT_VERSION + 1):
                 raise ValueError(f"its format version is {version}, which needs a newer verdictmri")
             ProtocolIdentity.from_json(priors._description["Protocol"])
-            if not priors.model.slow_and_fast or not all(
-                density.isfinite().all() for density in priors.log_densities(*Tensor([0.1, 1, 10]))
-            ):
+            if not priors.model.slow_and_fast or not np.isfinite(priors.log_density_factors()).all():
                 raise ValueError("its distributions are impossible")
-        except (OSError, ValueError, KeyError, TypeError) as error:
+        except (OSError, ValueError, KeyError, TypeError, ArithmeticError) as error:
             raise InputError(f"{path}: cannot be used as priors: {error}. Use a file that fit-bayes wrote.") from error
         return priors
 
@@ -101,17 +98,17 @@ class Priors:
         identity = ProtocolIdentity.from_json(self._description["Protocol"])
         return identity.mismatches(self.model, model, protocol)
 
-    def log_densities(self, fraction: Tensor, slow: Tensor, fast: Tensor) -> list[Tensor]:
-        """Of the fast fraction and of the two diffusivities, in µm²/ms; up to constants."""
+    def log_density_factors(self) -> np.ndarray:
+        """Of ln v, ln(1 − v) and (ln v)²: a row for the fast fraction, and for each diffusivity in µm²/ms."""
         given, (fraction_name, *rate_names) = self.distributions, _names(self.model)
-        densities = [0 * value for value in (fraction, slow, fast)]
+        factors = np.zeros((3, 3))
         if beta := given.get(fraction_name):
-            fraction = fraction.clamp(1e-9, 1 - 1e-9)
-            densities[0] = (beta["Alpha"] - 1) * fraction.log() + (beta["Beta"] - 1) * (1 - fraction).log()
-        for number, (name, rate) in enumerate(zip(rate_names, (slow, fast), strict=True), start=1):
+            factors[0] = beta["Alpha"] - 1, beta["Beta"] - 1, 0
+        for number, name in enumerate(rate_names, start=1):
             if normal := given.get(name):
-                densities[number] = -(((rate.log() - normal["LogMean"]) / normal["LogSD"]) ** 2) / 2 - rate.log()
-        return densities
+                precision = 1 / normal["LogSD"] ** 2
+                factors[number] = normal["LogMean"] * precision - 1, 0, -precision / 2
+        return factors
 
 
 def _names(model: SignalModel) -> tuple[str, str, str]:

@@ -10,13 +10,16 @@ import math
 from dataclasses import replace
 
 import numpy as np
+from numpy.polynomial import chebyshev
 from torch import Tensor
 
 from verdictmri.acquisition.protocol import Protocol
 from verdictmri.fitting.suitability import steady_compartment
 from verdictmri.models.equation import SignalEquation
-from verdictmri.models.shell_summary import ShellSummary
+from verdictmri.models.interpolation import chebyshev_coefficients
 from verdictmri.models.signal_model import Compartment, SignalModel
+
+_NODES, _ERROR = 256, 2e-6  # of the series
 
 
 class Atom:
@@ -38,7 +41,7 @@ class Atom:
 
 class Separable:
     def __init__(self, model: SignalModel, protocol: Protocol, like: Tensor) -> None:
-        self.shells, self.steady = ShellSummary(protocol, like), steady_compartment(model)
+        self.steady = steady_compartment(model)
         nominal_b = np.array([shell.b for shell in protocol.shells])
         one_each = protocol.select(np.array([shell.volumes[0] for shell in protocol.shells]))
         equation = SignalEquation(model, replace(one_each, bvals=nominal_b, stated_bvals=nominal_b), like)
@@ -51,7 +54,15 @@ class Separable:
         share = model[self.second.compartment.fraction]
         self.share_bounds = (share.low, share.high)
 
-    def shell_means(self, signal: Tensor, weight2: Tensor) -> tuple[Tensor, Tensor]:
-        """From (voxels, volumes) to the weighted mean and the summed weight of each shell, (voxels, shells)."""
-        total = weight2 @ self.shells.members.T
-        return (signal * weight2) @ self.shells.members.T / total, total
+    def series(self) -> np.ndarray:
+        """Chebyshev's, over the positions of c, t₁ and t₂: for each shell's signal less V, and last for the value."""
+        x = chebyshev.chebpts1(_NODES)
+        positions, (low, high) = self.offset.new_tensor((x + 1) / 2), self.share_bounds
+        curves = self.offset.new_zeros(3, _NODES, self.offset.shape[1] + 1)
+        curves[0, :, -1] = low + positions * (high - low)
+        for curve, atom in zip(curves[1:], (self.first, self.second), strict=True):
+            curve[:, :-1] = atom(positions) - self.offset
+            curve[:, -1] = atom.parameter.at(positions) if atom.parameter else positions
+        series = chebyshev_coefficients(curves.numpy())
+        needed = np.abs(series) > _ERROR * np.abs(series).max(axis=1, keepdims=True).clip(min=1)
+        return np.ascontiguousarray(series[:, : np.flatnonzero(needed.any(axis=(0, 2))).max() + 1].mT, np.float32)

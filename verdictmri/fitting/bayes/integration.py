@@ -1,0 +1,267 @@
+"""The compiled integral of a posterior over a grid that adapts to each voxel, for 16 voxels at a time.
+
+In the form of separable.py, the grid's axes are c, t₁ and t₂, as positions from 0 to 1. Each pass places its nodes
+where the last found probability. m is integrated at each node.
+"""
+
+from typing import Any
+
+import numpy as np
+from numba import types
+
+from verdictmri.fitting.compiled.lanes import (
+    WIDTH,
+    chebyshev,
+    exp,
+    helper,
+    load_block,
+    log,
+    maximum,
+    minimum,
+    rows_of,
+    spread,
+    sqrt,
+)
+
+# What is kept for each node of an axis: its cell's lower edge, its value, its probability, that times the mean of m
+# and of m² (along c alone), and the logarithm of its prior probability.
+EDGE, VALUE, MASS, SCALE, SCALE_SQUARED, _LOG_PRIOR = range(6)
+FIELDS = 6
+SPARE = 4  # sets of rows for intermediate results
+
+_DEPTH = 8.0  # m is integrated as far as its likelihood stays above e⁻⁸ of the highest
+_POINTS, _WEIGHTS = (part.astype(np.float32) for part in np.polynomial.legendre.leggauss(10))
+
+_ARRAY = {dimensions: types.Array(types.float32, dimensions, "C") for dimensions in range(1, 6)}
+INTEGRATE = types.void(
+    _ARRAY[2], types.int64[:, ::1], _ARRAY[3], _ARRAY[2], _ARRAY[1], *[_ARRAY[3]] * 2, _ARRAY[2], _ARRAY[5]
+)
+
+
+def integrate(
+    data: np.ndarray,
+    passes: np.ndarray,
+    series: np.ndarray,
+    priors: np.ndarray,
+    scale: np.ndarray,
+    atoms: np.ndarray,
+    spare: np.ndarray,
+    loaded: np.ndarray,
+    grids: np.ndarray,
+) -> None:
+    """Fill `grids`, (blocks of voxels, axes, FIELDS, nodes + 1, WIDTH), with the last pass.
+
+    data: for each voxel, each shell's signal less V; each shell's weight; and the cost that no fit removes.
+    passes: the number of nodes, (passes, axes).
+    series: Chebyshev's, (axes, shells + 1, terms): of each shell's signal less V, and last of the value.
+    priors: for each axis, the factors of ln v, ln(1 − v) and (ln v)² in the log density by position.
+    scale: the bounds of m; and N, if instead m is S0 and the noise is unknown, or else 0.
+    The other arrays are room to work in.
+    """
+    shells = len(data) // 2
+    for block in range(len(grids)):
+        load_block(data, block * WIDTH, loaded, 0, 1)
+        grid = grids[block]
+        for number in range(len(passes)):
+            for axis in range(3):
+                count = passes[number, axis]
+                _place_nodes(grid[axis], passes[number - 1, axis] if number else 0, count, spare)
+                _evaluate(grid[axis], count, series[axis], priors[axis], rows_of(loaded), rows_of(atoms[axis]))
+            _sum_over_grid(grid, passes[number], shells, scale, rows_of(loaded), atoms, spare)
+
+
+@helper
+def _place_nodes(axis: np.ndarray, before: int, count: int, spare: np.ndarray) -> None:
+    """Cells as dense as the root of the density, blurred so that a peak between the old nodes is not lost."""
+    edges, mass = rows_of(axis[EDGE]), rows_of(axis[MASS])
+    if not before or count == 1:
+        for cell in range(count + 1):
+            edges[cell] = spread(cell / count)
+        return
+    widths, roots, wanted, total = rows_of(spare[0]), rows_of(spare[1]), rows_of(spare[2]), spread(0)
+    for cell in range(before):
+        widths[cell] = maximum(edges[cell + 1] - edges[cell], 1e-7)
+        roots[cell] = sqrt(maximum(mass[cell], 1e-20) / widths[cell])
+    for cell in range(before):
+        beside = maximum(maximum(roots[max(cell - 1, 0)], roots[cell]), roots[min(cell + 1, before - 1)])
+        wanted[cell] = (roots[cell] + 0.3 * beside) * widths[cell]
+        total += wanted[cell]
+    for edge in range(count + 1):
+        edges[edge] = spread(0)
+    reached = spread(0)
+    for cell in range(before):
+        share = (wanted[cell] / total + 0.08 * widths[cell]) / 1.08
+        slope = widths[cell] / share
+        # The inverse of the cumulative share is a sum of ramps, which needs no search.
+        for edge in range(1, count + 1):
+            edges[edge] = edges[edge] + minimum(maximum((edge / count - reached) * slope, 0), widths[cell])
+        reached += share
+
+
+@helper
+def _evaluate(axis: np.ndarray, count: int, series: np.ndarray, prior: np.ndarray, data: Any, atoms: Any) -> None:
+    """At each cell's middle: the value, its prior, and the weighted signal of each shell. Sums start again from 0."""
+    edges, shells = rows_of(axis[EDGE]), len(series) - 1
+    for node in range(count):
+        x = minimum(edges[node] + edges[node + 1] - 1, 1)
+        rows_of(axis[VALUE])[node] = value = chebyshev(series[shells], x)[0]
+        of_value, of_rest = log(maximum(value, 1e-9)), log(maximum(1 - value, 1e-9))
+        density = of_value * (prior[0] + prior[2] * of_value) + prior[1] * of_rest
+        rows_of(axis[_LOG_PRIOR])[node] = density + log(maximum(edges[node + 1] - edges[node], 1e-9))
+        for shell in range(shells):
+            atoms[node * shells + shell] = data[shells + shell] * chebyshev(series[shell], x)[0]
+        for field in range(MASS, SCALE_SQUARED + 1):
+            rows_of(axis[field])[node] = spread(0)
+
+
+@helper
+def _sum_over_grid(
+    grid: np.ndarray, counts: Any, shells: int, scale: np.ndarray, data: Any, atoms: np.ndarray, spare: np.ndarray
+) -> None:
+    """Each axis's marginal probabilities. They are summed relative to the highest yet, so that none overflows."""
+    shares, share_priors, top = rows_of(grid[0, VALUE]), rows_of(grid[0, _LOG_PRIOR]), spread(-1e30)
+    by_first, by_second, total = rows_of(grid[1, MASS]), rows_of(grid[2, MASS]), spread(0)
+    volumes = int(scale[2])
+    power = max(volumes // 2 - 1, 1)
+    if volumes:
+        _to_roots(share_priors, counts[0], power)
+    for first in range(counts[1]):
+        for second in range(counts[2]):
+            a, b = rows_of(atoms[1, first * shells :]), rows_of(atoms[2, second * shells :])
+            plane = _in_their_plane(a, b, data, shells)
+            if volumes:
+                level = _with_unknown_noise(plane, shares, share_priors, counts[0], power, volumes % 2, spare)
+            else:
+                level = _with_known_noise(plane, shares, share_priors, counts[0], scale[0], scale[1], spare)
+            level += rows_of(grid[1, _LOG_PRIOR])[first] + rows_of(grid[2, _LOG_PRIOR])[second]
+            fade, height, of_pair = exp(minimum(top - level, 0)), exp(minimum(level - top, 0)), spread(0)
+            top = maximum(level, top)
+            for moment in range(1 if volumes else 3):
+                sums, own = rows_of(grid[0, MASS + moment]), rows_of(spare[moment])
+                for node in range(counts[0]):
+                    sums[node] = sums[node] * fade + height * own[node]
+            for node in range(counts[0]):
+                of_pair += height * rows_of(spare[0])[node]
+            # The lower limit keeps clear of slow, subnormal numbers.
+            for node in range(first + 1):
+                by_first[node] = maximum(by_first[node] * fade, 1e-24)
+            for node in range(counts[2]):
+                by_second[node] = maximum(by_second[node] * fade, 1e-24)
+            by_first[first], by_second[second] = by_first[first] + of_pair, by_second[second] + of_pair
+            total = total * fade + of_pair
+    for axis in range(3):
+        for field in range(MASS, SCALE_SQUARED + 1):
+            sums = rows_of(grid[axis, field])
+            for node in range(counts[axis]):
+                sums[node] = sums[node] / total
+
+
+@helper
+def _with_known_noise(
+    plane: Any, shares: Any, log_priors: Any, count: int, low: float, high: float, spare: np.ndarray
+) -> Any:
+    """Put each c's probability, and that times m and m², into `spare`. Return the logarithm of their unit."""
+    logs, level = rows_of(spare[3]), spread(-1e30)
+    for node in range(count):
+        norm, along, across = _at_share(plane, shares[node])
+        sd = 1 / sqrt(norm)
+        beyond, rows_of(spare[0])[node], rows_of(spare[1])[node], rows_of(spare[2])[node] = _over_m(
+            along * sd * sd, sd, low, high
+        )
+        logs[node] = log_priors[node] - 0.5 * (across * sd * across * sd + beyond)
+        level = maximum(logs[node], level)
+    for node in range(count):
+        height = exp(logs[node] - level)
+        for moment in range(3):
+            rows_of(spare[moment])[node] = rows_of(spare[moment])[node] * height
+    return level - 0.5 * plane[5]
+
+
+@helper
+def _with_unknown_noise(
+    plane: Any, shares: Any, prior_roots: Any, count: int, power: int, is_odd: int, spare: np.ndarray
+) -> Any:
+    """The same without m's moments. Over S0 and σ, the likelihood integrates to (M·M)^((N−2)/2) Q^(−(N−1)/2).
+
+    Q is (y·y)(M·M) − (y·M)². All but a square root of that is a whole power, which is quicker than logarithms.
+    """
+    masses, bases, highest = rows_of(spare[0]), rows_of(spare[1]), spread(1e-30)
+    for node in range(count):
+        norm, _, across = _at_share(plane, shares[node])
+        q = plane[5] * norm + across * across
+        inverse = 1 / q
+        masses[node] = sqrt(norm if is_odd else q) * inverse
+        bases[node] = norm * inverse * prior_roots[node]
+        highest = maximum(bases[node], highest)
+    unit, least = 1 / highest, exp(spread(-30) / power)
+    for node in range(count):
+        base, mass, rest = maximum(bases[node] * unit, least), masses[node], power
+        while rest > 1:
+            if rest & 1:
+                mass *= base
+            base, rest = base * base, rest >> 1
+        masses[node] = mass * base
+    return power * log(highest)
+
+
+@helper
+def _to_roots(logs: Any, count: int, power: int) -> None:
+    """In place, from logarithms to that root of their values over the highest."""
+    highest = logs[0]
+    for node in range(count):
+        highest = maximum(logs[node], highest)
+    for node in range(count):
+        logs[node] = exp((logs[node] - highest) / power)
+
+
+@helper
+def _at_share(plane: Any, share: Any) -> Any:
+    """For M = A + cD: M·M, y·M, and the cross product of y and M in their plane."""
+    a1, d1, d2, y1, y2, _ = plane
+    u, v = a1 + share * d1, share * d2
+    return maximum(u * u + v * v, 1e-6), y1 * u + y2 * v, y1 * v - y2 * u
+
+
+@helper
+def _in_their_plane(a: Any, b: Any, data: Any, shells: int) -> Any:
+    """Coordinates of A, of D = B − A and of the data y, along A and across it; and the cost of y outside that plane.
+
+    Plain sums of products would cancel in single precision where the noise is low.
+    """
+    aa, ad, ay = spread(1e-20), spread(0), spread(0)
+    for shell in range(shells):
+        aa += a[shell] * a[shell]
+        ad += a[shell] * (b[shell] - a[shell])
+        ay += a[shell] * data[shell]
+    d_along, y_along = ad / aa, ay / aa
+    dd, dy = spread(1e-20), spread(0)
+    for shell in range(shells):
+        d = b[shell] - (1 + d_along) * a[shell]
+        dd += d * d
+        dy += d * (data[shell] - y_along * a[shell])
+    y_across, outside = dy / dd, data[2 * shells]
+    for shell in range(shells):
+        rest = data[shell] - y_along * a[shell] - y_across * (b[shell] - (1 + d_along) * a[shell])
+        outside += rest * rest
+    a1, d2 = sqrt(aa), sqrt(dd)
+    return a1, d_along * a1, d2, y_along * a1, y_across * d2, outside
+
+
+@helper
+def _over_m(centre: Any, sd: Any, low: float, high: float) -> Any:
+    """For a Gaussian likelihood of m within its bounds: the least cost there, and the integrals of m, m² and m³.
+
+    Fractions that are uniform over the simplex have a density proportional to m. The sums are Gauss–Legendre's.
+    """
+    best, precision = minimum(maximum(centre, low), high), 1 / sd
+    z = (best - centre) * precision
+    reach = 2 * _DEPTH * sd / (sqrt(z * z + 2 * _DEPTH) + abs(z))
+    below, above = maximum(low - best, -reach), minimum(high - best, reach)
+    middle, half = 0.5 * (above + below), 0.5 * (above - below)
+    area, mean, square = spread(0), spread(0), spread(0)
+    for point in range(len(_POINTS)):
+        step = middle + _POINTS[point] * half
+        m, t = best + step, step * precision
+        weight = _WEIGHTS[point] * m * exp(t * (-0.5 * t - z))
+        area, mean, square = area + weight, mean + weight * m, square + weight * m * m
+    return z * z, half * area, half * mean, half * square
