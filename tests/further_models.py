@@ -4,7 +4,7 @@ Their tables have three more columns: cycles, rise time and TR.
 """
 
 import numpy as np
-from oracle import apparent_diffusivity, astrosticks, random_tissue, sphere
+from oracle import apparent_diffusivity, astrosticks, measure, noisy, random_tissue, sphere, tissue_for
 from scipy.interpolate import CubicSpline
 from scipy.linalg import expm
 
@@ -81,3 +81,13 @@ def _apparent(waveform, radius, diffusivity):
         return -np.log(sphere(1.0, *waveform[:2], radius, diffusivity))
     radii = np.linspace(0.5, 15, 30)
     return CubicSpline(radii, apparent_diffusivity(*waveform, radii, diffusivity, step=0.05))(radius)
+
+
+def scanned(model, shape):
+    """A table, random tissue, its signals, and their SNR."""
+    if model in PROTOCOLS:
+        table, truth = table_for(model), further_tissue(model, shape)
+        snr = 100 if model in ("impulsed", "joint") else 400  # the others determine as much only at a higher one
+        return table, truth, noisy(further_signal(model, table, truth), snr), snr
+    table, truth = tissue_for(model, shape)
+    return table, truth, measure(table, truth, snr=100), 100

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 from datasets import run, write_table
-from further_models import HEADER, PROTOCOLS, further_signal, further_tissue, table_for
-from oracle import degrees_between, measure, noisy, protocol_of, rmse, tissue_for
+from further_models import HEADER, PROTOCOLS, scanned
+from oracle import degrees_between, measure, protocol_of, rmse, tissue_for
 from scipy.stats import spearmanr
 
 import verdictmri
@@ -24,16 +24,6 @@ FITTERS = {
     "amico": ({"method": "amico"}, [*ISOTROPIC, "impulsed"]),
     "bayes": ({"method": "bayes"}, [*ISOTROPIC, "impulsed", "ivim"]),
 }
-
-
-def scanned(model, shape):
-    """A table, random tissue, its signals, and their SNR."""
-    if model in PROTOCOLS:
-        table, truth = table_for(model), further_tissue(model, shape)
-        snr = 100 if model in ("impulsed", "joint") else 400  # the others determine as much only at a higher one
-        return table, truth, noisy(further_signal(model, table, truth), snr), snr
-    table, truth = tissue_for(model, shape)
-    return table, truth, measure(table, truth, snr=100), 100
 
 
 @pytest.fixture(scope="module")
