@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import cache
 from typing import TypeVar
 
 Item = TypeVar("Item")
@@ -56,6 +57,16 @@ def in_threads(work: Callable[[Item], Result], items: Sequence[Item], threads: i
         yield from pool.map(work, items)
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def in_background(work: Callable[[], Result], threads: int) -> Callable[[], Result]:
+    """Start the work if there is a core to spare. The function that comes back waits for its result."""
+    if threads == 1:
+        return cache(work)
+    pool = ThreadPoolExecutor(1)
+    future = pool.submit(work)
+    pool.shutdown(wait=False)
+    return future.result
 
 
 def chunks(count: int, size: int) -> list[slice]:

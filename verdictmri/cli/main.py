@@ -1,5 +1,7 @@
 """The commands."""
 
+import atexit
+import gc
 import logging
 from pathlib import Path
 from textwrap import indent
@@ -26,6 +28,12 @@ class _Application(click.Group):
     """Shows messages, and turns failures into one message and an exit status."""
 
     command_class = options.BidsCommand
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """As a program. The libraries' objects all last, and looking for garbage among them takes half a second."""
+        gc.set_threshold(200_000)
+        atexit.register(gc.freeze)
+        return super().__call__(*args, **kwargs)
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         is_app = {*args} & {*options.LEVELS} and args[0] not in self.commands

@@ -44,7 +44,9 @@ def assemble(
         return scan.series[number].image.read(scan.series[number].volumes, slots[number] if on_grid[number] else None)
 
     names = [f"{one.files.image}, volume {volume} (from 0)" for one in scan.series for volume in one.volumes]
-    natives = list(in_threads(read, numbers, threads))
+    largest_first = sorted(numbers, key=lambda number: -slots[number].shape[3])
+    found = dict(zip(largest_first, in_threads(read, largest_first, threads), strict=True))
+    natives = [found[number] for number in numbers]
 
     def place(number: int, matrix: np.ndarray, nearest: bool = False) -> None:
         from verdictmri.preprocess.registration import resample

@@ -50,11 +50,12 @@ class Baselines:
         noise = np.maximum([levels[volumes].mean() for volumes in self._volumes], 1e-6 * self._gains)
         with np.errstate(over="ignore"):
             snr = self.images / noise[:, None].astype(np.float32)
-            return snr if gain is None else snr / gain
+            return snr if gain is None else np.divide(snr, gain, out=snr)
 
     def overall_snr(self, levels: np.ndarray, gain: np.ndarray | None) -> np.ndarray:
         with np.errstate(over="ignore"):
-            return np.sqrt(np.square(self.snr(levels, gain)).mean(axis=0))
+            snr = self.snr(levels, gain)
+            return np.sqrt(np.einsum("ev,ev->v", snr, snr) / len(snr))
 
     def foreground(self, levels: np.ndarray, gain: np.ndarray | None) -> np.ndarray:
         """A mask on the grid. Blank voxels within tissue belong to it, so that they are reported as not fitted."""

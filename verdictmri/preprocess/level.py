@@ -18,15 +18,15 @@ _FEW_VOXELS = 4  # the pooled estimate of so few is hardly better than a plain o
 def carried_moments(model: SignalModel, plain: Maps) -> np.ndarray:
     """What is averaged along with the signal: each plain estimate, its square and its cube: (voxels, 3 × free)."""
     values = np.stack([plain[name] for name in model.free], axis=1)
-    return np.hstack([values, values**2, values**3])
+    return np.hstack([values, values**2, values**2 * values])
 
 
 def with_level(model: SignalModel, plain: Maps, pooled: Maps, local_moments: np.ndarray, counts: np.ndarray) -> Maps:
     """The scalars and their SDs. `local_moments` are the means of `carried_moments` over `counts` voxels."""
-    means, squares, cubes = np.split(local_moments.T, 3)
+    means, squares, cubes = np.split(np.ascontiguousarray(local_moments.T), 3)
     variances = (squares - means**2).clip(min=1e-12)
     # Estimates near a bound are skewed. Studies take a region's mean or its median, so neither is favoured.
-    skews = ((cubes - 3 * means * variances - means**3) / variances**1.5).clip(-2, 2)
+    skews = ((cubes - 3 * means * variances - means**2 * means) / (variances * np.sqrt(variances))).clip(-2, 2)
     medians = means - skews * np.sqrt(variances) / 6
     trust = counts**2 / (counts**2 + _FEW_VOXELS**2)
     values, maps = {name: torch.from_numpy(plain[name]) for name in model.scalars}, {}

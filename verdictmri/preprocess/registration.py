@@ -1,6 +1,7 @@
 """Rigid registration of two b0 images, and whether to believe it."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,12 @@ class Picture:
     grid: Grid
     sigma: float
 
+    @cached_property
+    def as_reference(self) -> tuple["Picture", np.ndarray]:
+        """Smoothed, and its edges. Every other series needs them."""
+        smoothed = _smoothed(self, self.grid)
+        return smoothed, _edges(smoothed.values, self.grid)
+
 
 @dataclass(frozen=True)
 class Alignment:
@@ -54,9 +61,10 @@ class Alignment:
     @property
     def turn_degrees(self) -> np.ndarray:
         """The rotation vector."""
-        from scipy.spatial.transform import Rotation
-
-        return Rotation.from_matrix(self.matrix[:3, :3]).as_rotvec(degrees=True)
+        turn = sitk.VersorTransform()
+        turn.SetMatrix(self.matrix[:3, :3].ravel().tolist())
+        *axis, cosine = turn.GetVersor()  # of half the angle, as is the sine that is the axis's length
+        return np.degrees(2 * np.array(axis) / np.sinc(np.arctan2(np.linalg.norm(axis), cosine) / np.pi))
 
 
 def align(reference: Picture, series: Picture, mask: np.ndarray | None = None) -> Alignment:
@@ -67,11 +75,11 @@ def align(reference: Picture, series: Picture, mask: np.ndarray | None = None) -
     """
     if any((np.sort(picture.grid.shape) < _SMALLEST_GRID).any() for picture in (reference, series)):
         return Alignment.unmoved("unchecked", reason="the image is too small to register")
-    fixed, moving = _smoothed(reference, reference.grid), _smoothed(series, reference.grid)
-    edges, noise, series_noise = _edges(fixed.values, fixed.grid), _noise_edges(fixed), _noise_edges(moving)
+    (fixed, edges), moving = reference.as_reference, _smoothed(series, reference.grid)
+    noise, series_noise = _noise_edges(fixed), _noise_edges(moving)
 
     def has_structure(edges: np.ndarray) -> bool:
-        return noise < (1 - _LEAST_STRUCTURE) * np.square(edges, dtype=float).sum(axis=0).mean()
+        return noise < (1 - _LEAST_STRUCTURE) * np.einsum("kv,kv->v", edges, edges).mean(dtype=float)
 
     def everywhere(matrix: np.ndarray) -> float:
         moved = resample(moving.values, moving.grid, fixed.grid, matrix)
@@ -141,6 +149,8 @@ def rigid_transform(fixed: Picture, moving: Picture) -> np.ndarray:
 def resample(values: np.ndarray, source: Grid, target: Grid, matrix: np.ndarray, nearest: bool = False) -> np.ndarray:
     """One volume on the target grid, where `matrix` leads from target to source space. NaN outside the source."""
     in_voxels = np.linalg.inv(source.affine) @ matrix @ target.affine
+    if source.shape == target.shape and np.allclose(in_voxels, np.eye(4), rtol=0, atol=1e-9):
+        return values
     image = sitk.GetImageFromArray(values.T)
     transform = sitk.AffineTransform(in_voxels[:3, :3].ravel().tolist(), in_voxels[:3, 3].tolist())
     # Splines ring at the body's edge; on phantoms they gave larger errors than linear interpolation.

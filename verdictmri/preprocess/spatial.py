@@ -51,7 +51,7 @@ class Pooled:
         stride = np.floor(oversampling + 0.6).astype(int)
         self._correlation = float(np.maximum(oversampling / stride, 1).prod())
         self._window = _Window(table.unflatten(np.arange(len(table))), rows, voxel_size, stride)
-        sigma = noise.scatter.clip(min=1e-6 * signals.baselines.images[:, rows].max())
+        sigma = noise.scatter.clip(min=1e-6 * signals.baselines.images.max(axis=0)[rows].max())
         self._sigma = torch.tensor(sigma, dtype=torch.float32)
         carried = np.zeros((len(rows), 0), np.float32) if carried is None else carried
         self._carried = torch.from_numpy(np.pad(np.nan_to_num(carried), [(0, 1), (0, 0)]).astype(np.float32))
@@ -59,8 +59,9 @@ class Pooled:
         self.counts = np.ones(len(rows), np.float32)  # how many voxels each mean is worth
         means, projection = _summaries(protocol)
         # What is averaged, in units of the noise. The last row stands for every place without a voxel.
-        self._terms, self._whole = torch.zeros(len(rows) + 1, len(protocol)), torch.zeros(len(rows) + 1)
-        summary = torch.zeros(len(rows) + 1, projection.shape[1])
+        # numpy's zeros cost nothing until the threads fill them.
+        self._terms, summary = (torch.from_numpy(np.zeros((len(rows) + 1, n), np.float32)) for n in projection.shape)
+        self._whole = torch.zeros(len(rows) + 1)
 
         def each(work: Callable[[slice], None]) -> None:
             list(in_threads(work, chunks(len(rows), _CHUNK), threads))

@@ -33,7 +33,10 @@ def packed_values(values: np.ndarray, step: float) -> dict[str, Any]:
 
 def packed_picture(values: np.ndarray, top: float, most_bytes: float = np.inf) -> dict[str, Any]:
     """A volume from 0 to `top` in up to 256 greys, as differences along its rows. It gets fewer greys if it must."""
-    greys = (np.nan_to_num(values.ravel("F"), posinf=0) * np.float32(255 / top)).clip(0, 255).astype(np.uint8)
+    greys: np.ndarray = np.empty(values.shape, np.uint8, order="F")
+    for number in range(values.shape[2]):  # a slice fits in the processor's cache
+        greys[..., number] = (np.nan_to_num(values[..., number], posinf=0) * np.float32(255 / top)).clip(0, 255)
+    greys = greys.ravel("F")
     shares = np.bincount((greys[1::97] - greys[:-1:97]), minlength=1) / len(greys[1::97])
     bits = -(shares * np.log2(shares.clip(min=1e-12))).sum()
     dropped = int(np.clip(np.ceil(bits - 8 * most_bytes / greys.size), 0, _MOST_DROPPED_BITS))

@@ -18,7 +18,7 @@ from verdictmri.pipeline import Pipeline
 from verdictmri.region_fits import region_fit
 from verdictmri.report.methods import Methods
 from verdictmri.report.scan import Images, Picture, scan_page
-from verdictmri.runtime import allotted_cores
+from verdictmri.runtime import allotted_cores, in_background
 from verdictmri.workflows.fit.quality_checks import Check
 from verdictmri.workflows.fit.shell_signals import means_by_third, shell_signals
 from verdictmri.workflows.preparation import Prepared, scan_notices
@@ -47,20 +47,21 @@ def scan_report(
 ) -> bytes:
     grid, signals, mask = prepared.assembled.grid, prepared.assembled.signals, prepared.mask
     threads, shown, adc_b, clinical = options.nprocs or allotted_cores(), dict(maps), 0.0, {}
+    pictures = in_background(lambda: (*_anatomy(scan, prepared), _high_b(prepared)), threads)
     found = _adc_model(signals.protocol)
     if found and not model.is_log_linear and found[0].main_map not in maps:
         (adc, adc_b), plain = found, FitOptions("nlls", device=options.device, nprocs=options.nprocs)
         shown[adc.main_map] = Pipeline(plain, adc).run(signals, mask).maps[adc.main_map]
         clinical[adc.main_map] = adc.quantity(adc.main_map)
-    anatomy, background = _anatomy(scan, prepared)
     shells, notices = shell_signals(model, signals, maps, mask, threads), scan_notices(scan, model) + prepared.notices
     regions = dict(islice(review.regions.items(), MAX_REGIONS))
     if len(review.regions) > MAX_REGIONS:
         notices.append(f"Only the first {MAX_REGIONS} regions are shown. `verdictmri group` takes them all.")
+    anatomy, background, high_b = pictures()
     alignments, inside = prepared.assembled.alignments, mask.ravel("F")
     return scan_page(
         model,
-        Images(grid, shown, mask, clinical, anatomy, _high_b(prepared), shells, regions),
+        Images(grid, shown, mask, clinical, anatomy, high_b, shells, regions),
         threads,
         name=scan.name,
         options=options,

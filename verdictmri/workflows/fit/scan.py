@@ -22,7 +22,7 @@ from verdictmri.models import builtin
 from verdictmri.models.choice import describe_model
 from verdictmri.models.signal_model import SignalModel
 from verdictmri.preprocess.assembly import motion_table
-from verdictmri.runtime import allotted_cores, log
+from verdictmri.runtime import allotted_cores, in_background, log
 from verdictmri.text import read_json
 from verdictmri.version import __version__
 from verdictmri.workflows.fit.quality_checks import quality_checks, quality_verdict
@@ -49,14 +49,15 @@ def fit_scan(scan: Scan, inputs: Inputs, out: Path, options: FitOptions, overwri
     results = ResultSet(
         out, scan.entities, model, options.label, (*options.maps(model), *(["predicted"] if options.predicted else []))
     )
-    fingerprint = _fingerprint(scan, model, inputs, options)
+    threads = options.nprocs or allotted_cores()
+    fingerprint = in_background(partial(_fingerprint, scan, model, inputs, options), threads)
     regions = read_regions(inputs.rois, scan.entities, scan.series[0].image.grid) if inputs.rois else {}
     marked = sha256(json.dumps({name: places.tolist() for name, places in regions.items()}).encode()).hexdigest()
     if inputs.rois and not regions:
         log.info("Notice: %s has no region in %s.", scan.name, inputs.rois)
 
     def is_finished() -> bool:
-        revision = results.finished_revision([fingerprint])
+        revision = results.finished_revision([fingerprint()])
         if revision not in (None, REVISION):
             log.info("%s: its maps are of an earlier revision of the method; --overwrite renews them", scan.name)
             return True
@@ -72,8 +73,8 @@ def fit_scan(scan: Scan, inputs: Inputs, out: Path, options: FitOptions, overwri
                 return False
     size = f"{len(scan.protocol)} volumes in {len(scan.series)} series"
     log.info("%s: fitting %s with %s (%s)", scan.name, model.name, options.label, size)
-    threads = options.nprocs or allotted_cores()
     prepared = prepare_scan(scan, inputs, threads, may_be_all_noise=model.is_log_linear)
+    fingerprint()  # now, so that it is of the files that were read
     for notice in scan_notices(scan, model) + prepared.notices:
         log.info("Notice: %s", notice)
 
@@ -100,7 +101,7 @@ def fit_scan(scan: Scan, inputs: Inputs, out: Path, options: FitOptions, overwri
     tissue, judged_in = _tissue_to_judge(prepared, regions, is_mask_given=bool(inputs.mask))
     checks = quality_checks(model, maps, tissue, best_b0_snr(signals, tissue), sidecar)
     sidecar["Quality"] = quality_verdict(model, checks, sidecar["NotDetermined"]) | {"JudgedIn": judged_in}
-    sidecar |= {"Fingerprint": fingerprint} | ({"RegionsSHA256": marked} if regions else {})
+    sidecar |= {"Fingerprint": fingerprint()} | ({"RegionsSHA256": marked} if regions else {})
     if learned:
         sidecar["NetworkSHA256" if options.method == "dl" else "PriorsSHA256"] = learned.sha256
     page = (
