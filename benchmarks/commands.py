@@ -28,14 +28,13 @@ NECK = [(b, 15, 30, 60, 2, 2 * (b == 15)) for b in (15, 30, 50, 80, 120, 200, 40
 HEAD = {"small": (20, 20, 16), "usual": (112, 112, 60), "large": (240, 240, 131)}
 BODY = {"small": (24, 24, 11), "usual": (176, 176, 14), "large": (380, 380, 30)}
 CASES = {
-    "verdict-brain": (BRAIN, HEAD, ["dl --no-report", "dl", "dl --spatial", "nlls"]),
+    "verdict-brain": (BRAIN, HEAD, ["dl", "dl --spatial", "nlls"]),
     "verdict-brain-fw": (BRAIN, HEAD, ["dl", "nlls"]),
     "verdict-prostate": (PELVIS, BODY, ["dl", "dl --spatial", "nlls", "amico", "bayes"]),
     "verdict-prostate-dee": (PELVIS, BODY, ["dl", "nlls", "amico", "bayes"]),
     "ivim": (NECK, BODY, ["dl", "dl --model ivim-net-mod", "nlls", "bayes"]),
     "adc": (NECK, BODY, ["nlls"]),
 }
-LONGEST_USUAL_S = 12  # slower fitters, and the variants of a model, skip the large input
 
 
 def write_protocol(path, shells):
@@ -61,13 +60,11 @@ def through_api(bids, out, model, fitter):
 def run_case(scratch, model, others):
     shells, shapes, fitters = CASES[model]
     protocol, main = write_protocol(scratch / "protocol.tsv", shells), load_model(model).main_map
-    cells, usual, last = {fitter: [] for fitter in fitters}, {}, {}
+    cells, last = {fitter: [] for fitter in fitters}, {}
     for size, shape in shapes.items():
-        chosen = [f for f in fitters if size != "large" or (usual[f] < LONGEST_USUAL_S and model.count("-") < 2)]
         bids, out, simulated = scratch / size, scratch / f"{size}-maps", "ivim" if model == "adc" else model
-        if chosen:
-            made = command("simulate", bids, "--protocol", protocol, "--signal-model", simulated, "--shape", *shape)
-        for fitter in chosen:
+        made = command("simulate", bids, "--protocol", protocol, "--signal-model", simulated, "--shape", *shape)
+        for fitter in fitters:
             arguments = [*f"fit-{fitter}".split(), bids, out, "--signal-model", model, "--overwrite"]
             seconds, memory = command(*arguments, repeats=2 if size == "small" else 1)
             api_seconds, maps = through_api(bids, out, model, fitter)
@@ -75,7 +72,6 @@ def run_case(scratch, model, others):
             last[fitter] = [*last.get(fitter, []), f"{memory:.1f}"]
             if size == "usual":
                 truth = read_map(bids / "derivatives", main) if model != "adc" else None
-                usual[fitter] = seconds
                 last[fitter, "error"] = "" if truth is None else f"{rmse(maps[main][truth > 0], truth[truth > 0]):.3f}"
         if model in ("verdict-brain", "verdict-prostate"):
             images = list(bids.glob("sub-01/dwi/*.nii.gz"))
@@ -85,7 +81,7 @@ def run_case(scratch, model, others):
             others.append([f"{model}, {size}", f"{gigabytes:.2f}", *(f"{seconds:.1f}" for seconds, _ in times)])
             others[-1].append(f"{page.stat().st_size / 1e6:.1f}")
     for fitter, own in cells.items():
-        row(model, f"`fit-{fitter}`", *own, *[""] * (3 - len(own)), ", ".join(last[fitter][1:]), last[fitter, "error"])
+        row(model, f"`fit-{fitter}`", *own, ", ".join(last[fitter][1:]), last[fitter, "error"])
 
 
 if __name__ == "__main__":

@@ -37,6 +37,13 @@ def network_alone(protocol, scipy_seconds):
     )
 
 
+def on_two_cores(signals, protocol):
+    header("Method", "Throughput of two cores over one")
+    for method in ("dl", "nlls") if protocol is not PROSTATE else ("dl", "nlls", "amico", "bayes"):
+        one, two = (timed(verdictmri.fit, signals, protocol, method, nprocs=n, repeats=2)[0] for n in (1, 2))
+        row(method, f"{one / two:.2f}")
+
+
 def run(protocol, snr):
     signals, truth = phantom_voxels(protocol, NETWORK_VOXELS, snr)
     compared = signals[:SCIPY_VOXELS]
@@ -78,6 +85,7 @@ def run(protocol, snr):
             f"{np.median(axis_error(result, truth)):.1f}°" if "axis" in truth else "",
         )
     network_alone(protocol, times["scipy"])
+    on_two_cores(signals, protocol)
     clean, truth = phantom_voxels(protocol, 5000, np.inf)
     result = verdictmri.fit(clean, protocol, "nlls")
     worst = np.max([np.abs(result[name] - truth[name]) for name in ("fic", "fee", "fvasc")], axis=0)

@@ -25,7 +25,7 @@ from verdictmri.models.choice import load_model
 from verdictmri.pipeline import sample_voxels
 from verdictmri.preprocess.signals import Signals
 
-VOXELS, BAYES_VOXELS, DIPY_VOXELS = 200_000, 10_000, 1000
+VOXELS, DIPY_VOXELS = 200_000, 1000
 SCRATCH = tempfile.TemporaryDirectory()
 NECK_B = [0, 2, 5, 25, 50, 75, 100, 150, 300, 500, 700, 1000]
 
@@ -81,7 +81,7 @@ if __name__ == "__main__":
     signals, truth = phantom_voxels(PROSTATE, VOXELS, snr=30)
     results = {"dmri-amico": amico(sys.argv[1], signals)}
     results |= {method: ours(signals, PROSTATE, method) for method in ("amico", "nlls", "dl")}
-    table(results | {"bayes": ours(signals[:BAYES_VOXELS], PROSTATE, "bayes")}, truth, ["fic"], BAYES_VOXELS)
+    table(results | {"bayes": ours(signals, PROSTATE, "bayes")}, truth, ["fic"], VOXELS)
 
     protocol = verdictmri.Protocol(NECK_B)
     signals, truth = phantom_voxels(protocol, VOXELS, snr=40, signal_model="ivim")
@@ -89,5 +89,5 @@ if __name__ == "__main__":
     results |= {method: ours(signals, protocol, method, signal_model="ivim") for method in ("nlls", "dl")}
     results["ivimnet (the peer)"] = elsewhere(sys.argv[1], "ivimnet_peer.py", signals=signals, b=np.array(NECK_B))
     results["ivim-net-mod"] = ours(signals, protocol, "dl", weights=trained_on(signals, protocol))
-    results["bayes"] = ours(signals[:BAYES_VOXELS], protocol, "bayes", signal_model="ivim")
+    results["bayes"] = ours(signals, protocol, "bayes", signal_model="ivim")
     table(results, truth, ["fp", "dt", "dp"], DIPY_VOXELS)

@@ -75,6 +75,6 @@ from benchmarks import gpu
 gpu.Recipe = lambda recipe=gpu.Recipe: recipe(steps=20)
 gpu.AmicoFitter.chunk_size = lambda _: 1
 gpu.COMPARED = 50
-assert list(gpu.check("prostate20", gpu.choose_device())) == [True] * 3
+assert list(gpu.check("prostate20", gpu.choose_device())) == [True] * 2
 """
     subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)

@@ -54,7 +54,7 @@ class Pooled:
         sigma = noise.scatter.clip(min=1e-6 * signals.baselines.images.max(axis=0)[rows].max())
         self._sigma = torch.tensor(sigma, dtype=torch.float32)
         carried = np.zeros((len(rows), 0), np.float32) if carried is None else carried
-        self._carried = torch.from_numpy(np.pad(np.nan_to_num(carried), [(0, 1), (0, 0)]).astype(np.float32))
+        self._carried = torch.from_numpy(np.pad(carried, [(0, 1), (0, 0)])).float().nan_to_num_()
         self.carried_means = np.empty_like(carried)
         self.counts = np.ones(len(rows), np.float32)  # how many voxels each mean is worth
         means, projection = _summaries(protocol)
