@@ -107,7 +107,7 @@ class Shell:
         return (
             f"b = {self.b:.0f}"
             + (f" ({known} ms)" if known else "")
-            + (f" of {self.cycles:g} cycles" if self.cycles > 0 else "")
+            + (f" of {self.cycles:g} cycle{'s' * (self.cycles != 1)}" if self.cycles > 0 else "")
         )
 
 
