@@ -26,9 +26,10 @@ from verdictmri.preprocess.level import Maps, carried_moments, with_level
 from verdictmri.preprocess.signals import Signals
 from verdictmri.preprocess.spatial import Pooled
 from verdictmri.preprocess.suitability import require_suitable_signals
-from verdictmri.runtime import allotted_cores, log
+from verdictmri.runtime import allotted_cores, chunks, in_threads, log
 
 _SAMPLE_VOXELS, _SAMPLE_VALUES = 20_000, 4_000_000
+_LEVELLED_AT_A_TIME = 2**15
 
 
 class Fitted(NamedTuple):
@@ -79,9 +80,9 @@ class Pipeline:
             fitted = _with_texture(fitter, signals, rows, pool(), names, threads)
         elif self.options.is_levelled(self.model) and voxel_size is not None:
             assert isinstance(fitter, CompartmentFitter)
-            plain = fitter.fit(_as_measured(signals, rows), len(rows), [*names, *self.model.scalars], threads)
+            fitted = fitter.fit(_as_measured(signals, rows), len(rows), [*names, *self.model.scalars], threads)
             with reproducible():
-                fitted = plain | _levelled(fitter, plain, pool(carried_moments(self.model, plain)), threads)
+                _level(fitter, fitted, pool(carried_moments(self.model, fitted)), threads)
             fitted = {name: fitted[name] for name in names}
         else:
             fitted = fitter.fit(_as_measured(signals, rows), len(rows), names, threads)
@@ -150,16 +151,21 @@ def _with_texture(
     return {name: maps[name] for name in names}
 
 
-def _levelled(fitter: CompartmentFitter, plain: Maps, pooled: Pooled, threads: int) -> Maps:
-    """The maps that change once the prior's pull is taken out. The misfit stays that of the voxel's own fit."""
-    model = fitter.model
-    names = [name for name in (*model.free, *model.deviations) if name in plain]
-    of_pooled = fitter.fit(pooled, len(plain["chi2"]), names, threads)
-    maps = with_level(model, plain, of_pooled, pooled.carried_means, pooled.counts)
-    if model.cells:
-        values = {name: torch.from_numpy(maps[name]) for name in model.scalars}
-        maps["cellularity"] = cellularity(model, values, fitter.smallest_radius).numpy()
-    return maps
+def _level(fitter: CompartmentFitter, maps: Maps, pooled: Pooled, threads: int) -> None:
+    """Take the prior's pull out of plain maps, in place. The misfit stays that of the voxel's own fit."""
+    model, voxels = fitter.model, len(maps["chi2"])
+    of_pooled = fitter.fit(pooled, voxels, [name for name in (*model.free, *model.deviations) if name in maps], threads)
+
+    def level(chunk: slice) -> None:
+        plain, smooth = ({name: values[chunk] for name, values in some.items()} for some in (maps, of_pooled))
+        levelled = with_level(model, plain, smooth, pooled.carried_means[chunk], pooled.counts[chunk])
+        if model.cells:
+            values = {name: torch.from_numpy(levelled[name]) for name in model.scalars}
+            levelled["cellularity"] = cellularity(model, values, fitter.smallest_radius).numpy()
+        for name in levelled.keys() & maps.keys():
+            maps[name][chunk] = levelled[name]
+
+    list(in_threads(level, chunks(voxels, _LEVELLED_AT_A_TIME), threads))
 
 
 def sample_voxels(model: SignalModel, signals: Signals, mask: np.ndarray) -> Sample:

@@ -17,8 +17,11 @@ _FEW_VOXELS = 4  # the pooled estimate of so few is hardly better than a plain o
 
 def carried_moments(model: SignalModel, plain: Maps) -> np.ndarray:
     """What is averaged along with the signal: each plain estimate, its square and its cube: (voxels, 3 × free)."""
-    values = np.stack([plain[name] for name in model.free], axis=1)
-    return np.hstack([values, values**2, values**2 * values])
+    moments = np.empty((3, len(model.free), len(plain[model.free[0]])), np.float32)
+    np.stack([plain[name] for name in model.free], out=moments[0])
+    for power in (1, 2):
+        np.multiply(moments[power - 1], moments[0], out=moments[power])
+    return moments.reshape(3 * len(model.free), -1).T
 
 
 def with_level(model: SignalModel, plain: Maps, pooled: Maps, local_moments: np.ndarray, counts: np.ndarray) -> Maps:

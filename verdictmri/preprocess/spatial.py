@@ -54,13 +54,14 @@ class Pooled:
         sigma = noise.scatter.clip(min=1e-6 * signals.baselines.images.max(axis=0)[rows].max())
         self._sigma = torch.tensor(sigma, dtype=torch.float32)
         carried = np.zeros((len(rows), 0), np.float32) if carried is None else carried
-        self._carried = torch.from_numpy(np.pad(carried, [(0, 1), (0, 0)])).float().nan_to_num_()
-        self.carried_means = np.empty_like(carried)
+        self.carried_means = np.empty(carried.shape, np.float32)
         self.counts = np.ones(len(rows), np.float32)  # how many voxels each mean is worth
         means, projection = _summaries(protocol)
         # What is averaged, in units of the noise. The last row stands for every place without a voxel.
         # numpy's zeros cost nothing until the threads fill them.
-        self._terms, summary = (torch.from_numpy(np.zeros((len(rows) + 1, n), np.float32)) for n in projection.shape)
+        self._terms, summary, self._carried = (
+            torch.from_numpy(np.zeros((len(rows) + 1, n), np.float32)) for n in (*projection.shape, carried.shape[1])
+        )
         self._whole = torch.zeros(len(rows) + 1)
 
         def each(work: Callable[[slice], None]) -> None:
@@ -73,7 +74,7 @@ class Pooled:
                 snr.sum(1) + torch.from_numpy(carried[chunk]).sum(1)
             ).isfinite() & ~dropout.any(1)
             snr[(~whole).nonzero()[:, 0]] = 0
-            summary[chunk] = snr @ projection
+            summary[chunk], self._carried[chunk] = snr @ projection, torch.from_numpy(carried[chunk]).nan_to_num()
             self._terms[chunk] = torch.where(snr > 0, snr, 0.3).log_() if in_logs else snr
 
         def pool_guide(chunk: slice) -> None:
@@ -127,12 +128,16 @@ class Pooled:
         """Each voxel's neighbours, itself first, and their weights, which sum to 1."""
         near = self._window.neighbours(chunk, count)
         gaps = embedding(near, self._guide).sub_(self._guide[chunk, None]).square_()
-        variance = self._variance.take(near).add_(self._variance[chunk, None])
-        shape = sum(gaps.unbind(2)[:-1]) / (_NOISE_MULTIPLE * (gaps.shape[2] - 1) * variance + _SHAPE_TOLERANCE**2)
-        distance = shape + gaps[..., -1] / (4 * variance + _GAIN_TOLERANCE**2)
+        variance = _at(self._variance, near).add_(self._variance[chunk, None])
+        of_shape = gaps.shape[2] - 1
+        shape, gain = (torch.block_diag(torch.ones(1, of_shape), torch.ones(1, 1)) @ gaps.flatten(0, 1).T).view(
+            2, *near.shape
+        )
+        distance = shape.div_(variance.mul(_NOISE_MULTIPLE * of_shape).add_(_SHAPE_TOLERANCE**2))
+        distance.addcdiv_(gain, variance.mul_(4).add_(_GAIN_TOLERANCE**2))
         # Flat on top, so that like voxels count alike. The limit keeps clear of slow, subnormal numbers.
         weights = (
-            distance.square_().clamp_max_(30).neg_().exp_().mul_(self._whole.take(near) * self._whole[chunk, None])
+            distance.square_().clamp_max_(30).neg_().exp_().mul_(_at(self._whole, near).mul_(self._whole[chunk, None]))
         )
         if taper:
             distances = torch.from_numpy(self._window.distances[: near.shape[1]]).float()
@@ -160,7 +165,12 @@ class _Window:
     def neighbours(self, chunk: slice, least: int) -> Tensor:
         """The voxel and at least so many others, nearest first. All ties are taken, for symmetry."""
         count = np.searchsorted(self.distances, self.distances[: least + 1][-1], side="right")
-        return self._lookup.take(self._centres[chunk, None] + self._steps[:count]).long()
+        return _at(self._lookup, self._centres[chunk, None] + self._steps[:count])
+
+
+def _at(values: Tensor, places: Tensor) -> Tensor:
+    """As `values[places]`, and faster."""
+    return values.index_select(0, places.flatten()).view(places.shape)
 
 
 def _summaries(protocol: Protocol) -> tuple[Tensor, Tensor]:
