@@ -11,6 +11,7 @@ from numba import types
 
 from verdictmri.fitting.compiled.lanes import (
     WIDTH,
+    bits,
     chebyshev,
     exp,
     helper,
@@ -27,7 +28,7 @@ from verdictmri.fitting.compiled.lanes import (
 # and of m² (along c alone), and the logarithm of its prior probability.
 EDGE, VALUE, MASS, SCALE, SCALE_SQUARED, _LOG_PRIOR = range(6)
 FIELDS = 6
-SPARE = 4  # sets of rows for intermediate results
+SPARE = 10  # sets of rows for intermediate results: four along c, and six for the planes
 
 _DEPTH = 8.0  # m is integrated as far as its likelihood stays above e⁻⁸ of the highest
 _POINTS, _WEIGHTS = (part.astype(np.float32) for part in np.polynomial.legendre.leggauss(10))
@@ -120,40 +121,46 @@ def _sum_over_grid(
 ) -> None:
     """Each axis's marginal probabilities. They are summed relative to the highest yet, so that none overflows."""
     shares, share_priors, top = rows_of(grid[0, VALUE]), rows_of(grid[0, _LOG_PRIOR]), spread(-1e30)
-    by_first, by_second, total = rows_of(grid[1, MASS]), rows_of(grid[2, MASS]), spread(0)
-    volumes = int(scale[2])
+    by_share, by_first, by_second = rows_of(grid[0, MASS]), rows_of(grid[1, MASS]), rows_of(grid[2, MASS])
+    volumes, total = int(scale[2]), spread(0)
     power = max(volumes // 2 - 1, 1)
     if volumes:
         _to_roots(share_priors, counts[0], power)
     for first in range(counts[1]):
+        _in_their_planes(rows_of(atoms[1, first * shells :]), rows_of(atoms[2]), data, shells, counts[2], spare[4:])
         for second in range(counts[2]):
-            a, b = rows_of(atoms[1, first * shells :]), rows_of(atoms[2, second * shells :])
-            plane = _in_their_plane(a, b, data, shells)
+            plane = _plane(spare[4:], second)
             if volumes:
                 level = _with_unknown_noise(plane, shares, share_priors, counts[0], power, volumes % 2, spare)
             else:
                 level = _with_known_noise(plane, shares, share_priors, counts[0], scale[0], scale[1], spare)
             level += rows_of(grid[1, _LOG_PRIOR])[first] + rows_of(grid[2, _LOG_PRIOR])[second]
-            fade, height, of_pair = exp(minimum(top - level, 0)), exp(minimum(level - top, 0)), spread(0)
-            top = maximum(level, top)
-            for moment in range(1 if volumes else 3):
+            if bits(level > top):
+                fade, top = exp(minimum(top - level, 0)), maximum(level, top)
+                total *= fade
+                _rescale(grid, counts, fade)
+            height, of_pair = exp(level - top), spread(0)
+            for node in range(counts[0]):
+                mass = rows_of(spare[0])[node]
+                by_share[node], of_pair = by_share[node] + height * mass, of_pair + mass
+            for moment in range(1, 1 if volumes else 3):
                 sums, own = rows_of(grid[0, MASS + moment]), rows_of(spare[moment])
                 for node in range(counts[0]):
-                    sums[node] = sums[node] * fade + height * own[node]
-            for node in range(counts[0]):
-                of_pair += height * rows_of(spare[0])[node]
-            # The lower limit keeps clear of slow, subnormal numbers.
-            for node in range(first + 1):
-                by_first[node] = maximum(by_first[node] * fade, 1e-24)
-            for node in range(counts[2]):
-                by_second[node] = maximum(by_second[node] * fade, 1e-24)
+                    sums[node] = sums[node] + height * own[node]
+            of_pair *= height
             by_first[first], by_second[second] = by_first[first] + of_pair, by_second[second] + of_pair
-            total = total * fade + of_pair
+            total += of_pair
+    _rescale(grid, counts, 1 / total)
+
+
+@helper
+def _rescale(grid: np.ndarray, counts: Any, factor: Any) -> None:
+    """All sums. The lower limit keeps clear of slow, subnormal numbers."""
     for axis in range(3):
-        for field in range(MASS, SCALE_SQUARED + 1):
+        for field in range(MASS, (MASS if axis else SCALE_SQUARED) + 1):
             sums = rows_of(grid[axis, field])
             for node in range(counts[axis]):
-                sums[node] = sums[node] / total
+                sums[node] = maximum(sums[node] * factor, 1e-24)
 
 
 @helper
@@ -223,28 +230,46 @@ def _at_share(plane: Any, share: Any) -> Any:
 
 
 @helper
-def _in_their_plane(a: Any, b: Any, data: Any, shells: int) -> Any:
-    """Coordinates of A, of D = B − A and of the data y, along A and across it; and the cost of y outside that plane.
+def _in_their_planes(a: Any, every_b: Any, data: Any, shells: int, count: int, planes: np.ndarray) -> None:
+    """For each B: coordinates of A, of D = B − A and of the data y, along A and across it; and y's cost outside.
 
     Plain sums of products would cancel in single precision where the noise is low.
     """
-    aa, ad, ay = spread(1e-20), spread(0), spread(0)
+    aa, ay = spread(1e-20), spread(0)
     for shell in range(shells):
-        aa += a[shell] * a[shell]
-        ad += a[shell] * (b[shell] - a[shell])
-        ay += a[shell] * data[shell]
-    d_along, y_along = ad / aa, ay / aa
-    dd, dy = spread(1e-20), spread(0)
+        aa, ay = aa + a[shell] * a[shell], ay + a[shell] * data[shell]
+    a1, y_along, inverse = sqrt(aa), ay / aa, 1 / aa
+    a1s, d1s, d2s = rows_of(planes[0]), rows_of(planes[1]), rows_of(planes[2])
+    y1s, y2s, outside = rows_of(planes[3]), rows_of(planes[4]), rows_of(planes[5])
+    # Each sum runs over all B at once, so that no step waits for the one before.
+    for node in range(count):
+        d1s[node], d2s[node], y2s[node], outside[node] = spread(0), spread(1e-20), spread(0), data[2 * shells]
     for shell in range(shells):
-        d = b[shell] - (1 + d_along) * a[shell]
-        dd += d * d
-        dy += d * (data[shell] - y_along * a[shell])
-    y_across, outside = dy / dd, data[2 * shells]
+        unit = a[shell] * inverse
+        for node in range(count):
+            d1s[node] = d1s[node] + unit * every_b[node * shells + shell]
     for shell in range(shells):
-        rest = data[shell] - y_along * a[shell] - y_across * (b[shell] - (1 + d_along) * a[shell])
-        outside += rest * rest
-    a1, d2 = sqrt(aa), sqrt(dd)
-    return a1, d_along * a1, d2, y_along * a1, y_across * d2, outside
+        own, y = a[shell], data[shell] - y_along * a[shell]
+        for node in range(count):
+            d = every_b[node * shells + shell] - d1s[node] * own
+            d2s[node], y2s[node] = d2s[node] + d * d, y2s[node] + d * y
+    for node in range(count):
+        y2s[node] = y2s[node] / d2s[node]
+    for shell in range(shells):
+        own, y = a[shell], data[shell] - y_along * a[shell]
+        for node in range(count):
+            rest = y - y2s[node] * (every_b[node * shells + shell] - d1s[node] * own)
+            outside[node] = outside[node] + rest * rest
+    for node in range(count):
+        d2 = sqrt(d2s[node])
+        a1s[node], d1s[node], d2s[node] = a1, (d1s[node] - 1) * a1, d2
+        y1s[node], y2s[node] = y_along * a1, y2s[node] * d2
+
+
+@helper
+def _plane(planes: np.ndarray, node: int) -> Any:
+    a1, d1, d2 = rows_of(planes[0])[node], rows_of(planes[1])[node], rows_of(planes[2])[node]
+    return a1, d1, d2, rows_of(planes[3])[node], rows_of(planes[4])[node], rows_of(planes[5])[node]
 
 
 @helper
