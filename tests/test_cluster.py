@@ -152,3 +152,20 @@ def test_a_scheduler_that_dies_gives_its_exit_status(study, forking_cluster):
     (killer := threading.Thread(target=lambda: (wait_until((study.out / "sub-a").exists), scheduler.kill()))).start()
     assert "was lost" in run("fit-nlls", study.bids, study.out, "--scheduler", address, status=69)
     killer.join()
+
+
+def test_a_client_that_failed_does_not_block_the_next():
+    """Garbage is collected just as the next client starts its thread, while Dask holds a lock."""
+    code = """
+import gc, threading
+from contextlib import suppress
+from verdictmri.workflows.fit.cluster import on_cluster
+gc.disable()
+start = threading.Thread.start
+threading.Thread.start = lambda thread: (gc.collect(), start(thread))
+for _ in range(3):
+    with suppress(ConnectionError):
+        next(on_cluster("x://y", None, []))
+print("done")
+"""
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=40).stdout == "done\n"

@@ -29,6 +29,11 @@ async def _make_room_for_one_visit(dask_worker: Any) -> None:
         await dask_worker.set_resources(**_ONE_VISIT)
 
 
+class _Client(Client):
+    def __del__(self) -> None:
+        """Closing is left to `with`. Dask's own method deadlocks if a failed client is collected as another starts."""
+
+
 class _Attempt(NamedTuple):
     session: Session
     future: Future
@@ -37,7 +42,7 @@ class _Attempt(NamedTuple):
 
 def on_cluster(address: str, job: Job, sessions: Iterable[Session]) -> Iterator[Summary]:
     try:
-        client = Client(address, set_as_default=False)
+        client = _Client(address, set_as_default=False)
     except (OSError, ValueError) as error:
         raise ConnectionError(f"No Dask scheduler answers at {address}: {error}") from error
     with client:
