@@ -12,26 +12,23 @@ from typing import Protocol as Interface
 import numpy as np
 from numpy.typing import ArrayLike
 
+from verdictmri.acquisition.column_checks import checked_bvals, per_volume, timing_problems, unit_directions
 from verdictmri.acquisition.presets import PRESETS, ShellPlan, shell_rows
 from verdictmri.acquisition.protocol_files import TIMINGS, ProtocolColumns, read_columns
-from verdictmri.acquisition.units import b_per_squared_gradient, to_milliseconds
-from verdictmri.acquisition.waveforms import cycles_of, waveform_faults
+from verdictmri.acquisition.units import to_milliseconds
+from verdictmri.acquisition.waveforms import cycles_of
 from verdictmri.errors import InputError, Problems, blaming, listing
 
 B0_THRESHOLD = 10.0  # s/mm²; scanners write b0s as anything from 0 to 5 or 10
 LOWEST_SHELL = 49.5  # s/mm²; a lower b can stand in for the b0 of an echo time that has none
-HIGHEST_B = 200_000.0  # s/mm²; several times what is used on fixed tissue
 LOWEST_B = 0.5  # s/mm²; from here on, a model that fits S0 takes b-values as stated
-STRONGEST_GRADIENT = 1500.0  # mT/m, above the inserts of small-animal scanners
 DIRECTIONS_FOR_AN_AXIS = 6
-MAX_VOLUMES = 10_000
 # The settings of a volume: its timings, the shape of its gradients, and TR.
 SETTINGS = (*TIMINGS, "cycles", "rise_ms", "tr_ms")
 SETTING_SYMBOLS = ("δ", "Δ", "TE", "cycles", "rise", "TR")
 SHELL_KEYS = ("SmallDeltaMs", "BigDeltaMs", "EchoTimeMs", "Cycles", "RiseTimeMs", "RepetitionTimeMs")  # in sidecars
 # What rounding in a sidecar or table can do. TR follows the number of slices, and matters only to a model with a T1.
 SETTING_TOLERANCES = (0.06, 0.06, 0.6, 0.0, 0.02, np.inf)
-_UNIT_LENGTH_TOLERANCE = 0.05
 _SAME_DIRECTION_DEGREES = 8.0
 
 
@@ -158,30 +155,30 @@ class Protocol:
         rise_ms: ArrayLike | None = None,
         likely_averages: ArrayLike | None = None,
     ) -> None:
-        b = _checked_bvals(bvals)
+        b = checked_bvals(bvals)
         columns = {}
         for name, given in zip(TIMINGS, (small_delta_ms, big_delta_ms, te_ms), strict=True):
             # Rounding lets 0.0039 s and 3.9 ms be the same timing. Camino writes a b0's unknown timings as 0.
-            timing = np.round(_per_volume(name, np.nan if given is None else given, len(b)).astype(float), 3)
+            timing = np.round(per_volume(name, np.nan if given is None else given, len(b)).astype(float), 3)
             columns[name] = np.where((timing == 0) & (b < LOWEST_SHELL), np.nan, timing)
         for name, given in (("tr_ms", tr_ms), ("averages", averages), ("likely_averages", likely_averages)):
-            columns[name] = _per_volume(name, np.nan if given is None else given, len(b)).astype(float)
+            columns[name] = per_volume(name, np.nan if given is None else given, len(b)).astype(float)
             if (columns[name] <= 0).any() or np.isinf(columns[name]).any():
                 raise InputError(f"{name} holds {listing(np.unique(columns[name]))}. Give positive numbers.")
         for name, given in (("cycles", cycles), ("rise_ms", rise_ms)):
-            columns[name] = _per_volume(name, np.nan if given is None else given, len(b)).astype(float).round(3)
-        columns["cycles"] = cycles_of(_per_volume("waveform", waveform, len(b)), columns["cycles"])
+            columns[name] = per_volume(name, np.nan if given is None else given, len(b)).astype(float).round(3)
+        columns["cycles"] = cycles_of(per_volume("waveform", waveform, len(b)), columns["cycles"])
         columns["cycles"][(b <= B0_THRESHOLD) & (columns["cycles"] < 0)] = np.nan
-        labels = _per_volume("series", series, len(b)).tolist()
+        labels = per_volume("series", series, len(b)).tolist()
         numbers = {label: number for number, label in enumerate(dict.fromkeys(labels))}
         columns["series"] = np.array([numbers[label] for label in labels])
         if stated_bvals is None:
             stated_bvals = np.where(b < LOWEST_B, 0.0, b)
             b = np.where((b <= B0_THRESHOLD) | _stands_in_for_b0(b, columns), 0.0, b)
         columns |= {"bvals": b, "stated_bvals": stated_bvals}
-        problems = Problems(_timing_problems(b, *(columns[name] for name in SETTINGS[:5])))
+        problems = Problems(timing_problems(b, *(columns[name] for name in SETTINGS[:5])))
         with problems.gathering():
-            columns["bvecs"] = _unit_directions(bvecs, b, stated_bvals)
+            columns["bvecs"] = unit_directions(bvecs, b, stated_bvals > B0_THRESHOLD)
         problems.refuse_if_any()
         for name, column in columns.items():
             column.flags.writeable = False
@@ -357,28 +354,6 @@ def _as_volumes(shells: ProtocolColumns) -> ProtocolColumns:
     return ProtocolColumns(np.array(b), np.array(directions), others, None if shells.acq is None else shells.acq[rows])
 
 
-def _per_volume(name: str, values: ArrayLike, count: int) -> np.ndarray:
-    values = np.asarray(values)
-    if values.shape not in ((), (count,)):
-        raise InputError(f"{name} has {values.size} values for {count} volumes. Give one value, or one per volume.")
-    return np.broadcast_to(values, (count,)).copy()
-
-
-def _checked_bvals(bvals: ArrayLike) -> np.ndarray:
-    b = np.array(bvals, dtype=float)
-    if b.ndim != 1 or not 0 < len(b) <= MAX_VOLUMES:
-        raise InputError(f"The b-values have shape {b.shape}. Give a list of 1 to {MAX_VOLUMES}, one per volume.")
-    bad = ~np.isfinite(b) | (b < 0)
-    if bad.any():
-        raise InputError(f"{_volumes(bad)} b = {listing(b[bad])}. b-values are finite, not negative, and in s/mm².")
-    if (bad := b > HIGHEST_B).any():
-        raise InputError(
-            f"{_volumes(bad)} b = {listing(f'{value:.10g}' for value in b[bad])}, above the limit of {HIGHEST_B:,.0f}. "
-            "Give b in s/mm²: divide values in s/m² by a million, and take off a vendor's offset of 10⁹."
-        )
-    return b
-
-
 def _stands_in_for_b0(b: np.ndarray, columns: dict[str, np.ndarray]) -> np.ndarray:
     """The lowest shell of each echo time that has no b0, if it is nearly one. It gets the pulses of the next shell."""
     stands_in, echo_times = np.zeros(len(b), bool), np.nan_to_num(columns["te_ms"]).round(1)
@@ -390,51 +365,3 @@ def _stands_in_for_b0(b: np.ndarray, columns: dict[str, np.ndarray]) -> np.ndarr
             for pulse in (columns[name] for name in (*TIMINGS[:2], "cycles", "rise_ms")):
                 pulse[lowest & np.isnan(pulse)] = pulse[echo & ~lowest][0]
     return stands_in
-
-
-def _unit_directions(bvecs: ArrayLike | None, b: np.ndarray, stated: np.ndarray) -> np.ndarray:
-    directions = np.zeros((len(b), 3)) if bvecs is None else np.array(bvecs, dtype=float)
-    if directions.shape != (len(b), 3):
-        raise InputError(f"The directions have shape {directions.shape}, but {len(b)} b-values need ({len(b)}, 3).")
-    is_weighted_b0 = (stated > B0_THRESHOLD) & (
-        np.abs(np.linalg.norm(directions, axis=1) - 1) <= _UNIT_LENGTH_TOLERANCE
-    )
-    directions[(b == 0) & ~is_weighted_b0] = 0
-    length = np.linalg.norm(directions, axis=1)
-    bad = ~((length == 0) | (np.abs(length - 1) <= _UNIT_LENGTH_TOLERANCE))
-    if bad.any():
-        raise InputError(
-            f"{_volumes(bad)} directions of length {listing(np.round(length[bad], 3))}. Directions must be unit "
-            "vectors; if their length stands for a lower b-value, multiply b by its square and rescale them."
-        )
-    return directions / np.where(length == 0, 1, length)[:, None]
-
-
-def _timing_problems(
-    b: np.ndarray, small: np.ndarray, big: np.ndarray, te: np.ndarray, cycles: np.ndarray, rise: np.ndarray
-) -> list[str]:
-    with np.errstate(all="ignore"):
-        strength = 1000 * np.sqrt(b / b_per_squared_gradient(small, big))
-        total = small + big
-    timings = np.stack([small, big, te])
-    weighted = b > 0
-    checks: list[tuple[Any, str]] = [
-        (((timings <= 0) | (timings >= 1000)).any(axis=0), "Timings must lie between 0 and 1000 ms."),
-        (weighted & (small > big), "δ cannot exceed Δ: are the two swapped?"),
-        (weighted & (total > te + 0.01), "δ + Δ cannot exceed TE: check all three and their units."),
-        (
-            strength > STRONGEST_GRADIENT,
-            f"That needs a gradient of {np.fmax.reduce(strength):.0f} mT/m, and no scanner passes "
-            f"{STRONGEST_GRADIENT:.0f}: check δ, Δ, b and their units.",
-        ),
-    ]
-    for bad, remedy in checks + waveform_faults(small, cycles, rise):
-        if bad.any():
-            i = np.flatnonzero(bad)[0]
-            return [f"{_volumes(bad)} δ {small[i]:g} ms, Δ {big[i]:g} ms, TE {te[i]:g} ms at b = {b[i]:g}. {remedy}"]
-    return []
-
-
-def _volumes(chosen: np.ndarray) -> str:
-    numbers = np.flatnonzero(chosen)
-    return f"Volume {numbers[0]} (from 0) has" if len(numbers) == 1 else f"Volumes {listing(numbers)} (from 0) have"
