@@ -31,7 +31,7 @@ def region_fit(
     region = Region(
         np.asarray(mean),
         noise.scatter * np.sqrt(np.square(gain).mean() / independent),
-        noise.scatter if noise.floor is None else noise.floor,
+        noise.rician_floor,
         brightness[sample].astype(float) / brightness[sample].mean(),
         gain[sample].astype(float),
         maps["axis"][voxels][sample].astype(float) if model.has_axis else np.zeros((1, 3)),

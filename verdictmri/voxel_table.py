@@ -26,3 +26,8 @@ class VoxelTable:
 
     def unflatten(self, per_voxel: np.ndarray) -> np.ndarray:
         return per_voxel.reshape(self.grid + per_voxel.shape[1:], order=self.order)
+
+
+def slice_axis(shape: tuple[int, ...]) -> int:
+    """That with the fewest voxels; of equals, the last."""
+    return int(np.argsort(np.negative(shape), kind="stable")[-1])

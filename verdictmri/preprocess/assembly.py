@@ -12,11 +12,11 @@ from verdictmri.io.bids.scans import Scan
 from verdictmri.io.bids.series import Series
 from verdictmri.io.nifti import MAX_VALUES, Grid
 from verdictmri.preprocess.cleaning import denoise, unring
-from verdictmri.preprocess.dropouts import slice_axis
 from verdictmri.preprocess.noise.given import NoiseOptions
 from verdictmri.preprocess.noise.scan_noise import GivenNoise
 from verdictmri.preprocess.signals import Signals
 from verdictmri.runtime import in_threads
+from verdictmri.voxel_table import slice_axis
 
 if TYPE_CHECKING:
     from verdictmri.preprocess.registration import Alignment

@@ -13,7 +13,7 @@ from verdictmri.acquisition.protocol import Protocol
 from verdictmri.models.rice import lift_of_magnitude
 from verdictmri.preprocess.noise.scan_noise import ScanNoise
 from verdictmri.preprocess.noise.scatter import volume_groups
-from verdictmri.voxel_table import VoxelTable
+from verdictmri.voxel_table import VoxelTable, slice_axis
 
 _LEAST_LOSS, _LEAST_LONE_LOSS = 0.2, 0.35  # as logarithms
 _STANDARD_ERRORS = 6
@@ -94,10 +94,6 @@ def intact_volumes(protocol: Protocol, dropouts: list[Dropout]) -> tuple[np.ndar
     return np.unique(stand_ins, return_inverse=True)
 
 
-def slice_axis(shape: tuple[int, ...]) -> int:
-    return int(np.argsort(np.negative(shape), kind="stable")[-1])
-
-
 def _slice_signals(table: VoxelTable, noise: ScanNoise, tissue: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """(slices, volumes): the logarithm of the tissue's mean signal, and its standard error. NaN if there is little."""
     numbers = np.moveaxis(table.unflatten(np.arange(len(table))), slice_axis(table.grid), 0)
@@ -109,7 +105,7 @@ def _slice_signals(table: VoxelTable, noise: ScanNoise, tissue: np.ndarray) -> t
         if len(values := values[np.isfinite(values).all(axis=1)]) < _FEWEST_VOXELS:
             continue
         gain, mean = float(np.mean(noise.gain_of(rows))), values.mean(axis=0, dtype=float).clip(min=1e-15)
-        floor2 = np.square(gain * (noise.scatter if noise.floor is None else noise.floor))
+        floor2 = np.square(gain * noise.rician_floor)
         power = np.maximum(mean**2 - floor2 * lift_of_magnitude(mean**2, floor2), 0.25 * floor2 + 1e-30)
         logs[number] = np.log(power) / 2
         errors[number] = gain * noise.scatter * np.sqrt(correlation / len(values)) * mean / power

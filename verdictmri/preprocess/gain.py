@@ -27,7 +27,7 @@ def require_one_gain(signals: Signals, rows: np.ndarray, model_name: str) -> Non
     whole = np.isfinite(values).all(axis=1)
     if len(np.unique(series)) < 2 or not whole.any():
         return
-    floor = np.outer(noise.gain_of(rows[whole]), (noise.scatter if noise.floor is None else noise.floor)[b0s])
+    floor = np.outer(noise.gain_of(rows[whole]), noise.rician_floor[b0s])
     power = values[whole] ** 2 - floor**2 * lift_of_magnitude(values[whole] ** 2, floor**2)
     means, b0_protocol = np.sqrt(power.clip(min=1e-30)).mean(axis=0), protocol.select(b0s)
     allowed = _OFF_CURVE + 3 * (noise.scatter[b0s] / means).max() / np.sqrt(whole.sum())

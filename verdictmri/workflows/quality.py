@@ -8,8 +8,8 @@ import numpy as np
 from verdictmri.acquisition.echoes import find_echoes
 from verdictmri.acquisition.protocol import Protocol
 from verdictmri.models.signal_model import SignalModel
-from verdictmri.preprocess.dropouts import slice_axis
 from verdictmri.preprocess.signals import Signals
+from verdictmri.voxel_table import slice_axis
 
 _COLUMNS = {"B": "b (s/mm²)", "SmallDeltaMs": "δ (ms)", "BigDeltaMs": "Δ (ms)", "EchoTimeMs": "TE (ms)"}
 _IF_KNOWN = {"Cycles": "cycles", "RiseTimeMs": "rise (ms)", "RepetitionTimeMs": "TR (ms)"}
@@ -79,7 +79,7 @@ def undetermined_parameters(model: SignalModel, signals: Signals, mask: np.ndarr
     b0 = np.full(len(protocol), levels.max(), float)
     for echo, level in zip(find_echoes(protocol), levels, strict=True):
         b0[echo.volumes] = b0[echo.b0s] = level
-    return not_determined(model, protocol, b0, noise.scatter, noise.scatter if noise.floor is None else noise.floor)
+    return not_determined(model, protocol, b0, noise.scatter, noise.rician_floor)
 
 
 def low_shells(protocol: Protocol, as_stated: bool) -> list[dict[str, Any]]:

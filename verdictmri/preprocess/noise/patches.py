@@ -8,7 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from verdictmri.acquisition.protocol import Protocol
 from verdictmri.preprocess.noise.scatter import contrasts, least_weighted, volume_groups
-from verdictmri.voxel_table import VoxelTable
+from verdictmri.voxel_table import VoxelTable, slice_axis
 
 SIDE = 6  # voxels
 _FEWEST, _MOST, _MOST_VALUES = 40, 2000, 3_000_000
@@ -45,7 +45,7 @@ def read_patches(table: VoxelTable, protocol: Protocol, usable: np.ndarray, is_b
     """Patches whose rows are all `usable`; None if the signals are no image, or have too few."""
     if len(table.grid) not in (2, 3) or not protocol.shells:
         return None
-    plane = np.sort(np.argsort(np.negative(table.grid), kind="stable")[:2])
+    plane = np.delete(np.arange(3), slice_axis(table.grid) if len(table.grid) == 3 else 2)
     numbers = np.moveaxis(table.unflatten(np.arange(len(table))), plane, (0, 1))
     if min(numbers.shape[:2]) < 2 * SIDE:
         return None

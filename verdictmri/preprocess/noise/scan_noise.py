@@ -38,6 +38,11 @@ class ScanNoise:
     is_floor_in_doubt: bool = False  # and the images seem averaged
 
     @property
+    def rician_floor(self) -> np.ndarray:
+        """Per volume, the σ of the Rician mean, also for plain noise."""
+        return self.scatter if self.floor is None else self.floor
+
+    @property
     def highest(self) -> np.ndarray:
         """Per volume, the level that a signal must stand out of."""
         return self.scatter if self.floor is None else np.maximum(self.scatter, self.floor)

@@ -26,7 +26,7 @@ def shell_signals(
     is_used, echoes = shared_s0s(model, protocol)[0], find_echoes(protocol)
     shells = sorted((shell for shell in protocol.shells if is_used[shell.volumes].all()), key=lambda shell: shell.b)
     echo_of = [next(n for n, echo in enumerate(echoes) if shell.volumes[0] in echo.volumes) for shell in shells]
-    floor = (noise.scatter if noise.floor is None else noise.floor).astype(np.float32).clip(min=1e-9)
+    floor = noise.rician_floor.astype(np.float32).clip(min=1e-9)
     names = [name for name in (*model.bounds, "s0", "axis") if name in maps]
     values = {name: maps[name].reshape(mask.size, *maps[name].shape[3:], order="F") for name in names}
     measured, fitted = np.empty((2, len(shells), len(rows)), np.float32)
