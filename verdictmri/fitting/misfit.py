@@ -28,15 +28,16 @@ class Misfit:
         self._b0s = b0s
         if b0s:
             self._along_b0 = self._weight * voxels.signal.T
-            self._b0_variance = voxels.b0_noise.T[b0s.first_volumes].square_().div_(b0s.counts[:, None])
-            self._b0_power = b0s.members @ self._along_b0.square()
+            variance = voxels.b0_noise.T[b0s.first_volumes].square_().div_(b0s.counts[:, None])
+            # A b0's noise moves its volumes together. Sherman and Morrison's formula inverts that: (echoes, voxels).
+            self._b0_share = variance / (1 + variance * (b0s.members @ self._along_b0.square()))
 
     def chi2(self) -> Tensor:
         residuals = self._gap * self._weight
         if not self._b0s:
             return residuals.square_().sum(0)
         shared = (self._b0s.members @ (residuals * self._along_b0)).square_()
-        shared *= self._b0_variance / (1 + self._b0_variance * self._b0_power)
+        shared *= self._b0_share
         return (residuals.square_().sum(0) - shared.sum(0)).clamp_min_(0)
 
     def products(self, changes: list[Tensor]) -> Tensor:
@@ -44,7 +45,7 @@ class Misfit:
         rows = [change.T * self._weight for change in changes] + [self._gap * self._weight]
         products = self._gap.new_empty(len(rows), len(rows), self._gap.shape[1])
         if self._b0s:
-            share = (self._b0_variance / (1 + self._b0_variance * self._b0_power)).sqrt_()
+            share = self._b0_share.sqrt()
             shared = [(self._b0s.members @ (row * self._along_b0)).mul_(share) for row in rows]
         for i, j in combinations_with_replacement(range(len(rows)), 2):
             products[i, j] = torch.linalg.vecdot(rows[i], rows[j], dim=0)
