@@ -1,7 +1,11 @@
 """The compiled integral of a posterior over a grid that adapts to each voxel, for 16 voxels at a time.
 
 In the form of separable.py, the grid's axes are c, t₁ and t₂, as positions from 0 to 1. Each pass places its nodes
-where the last found probability. m is integrated at each node.
+where the last found probability. The grid is summed by the midpoint rule, and m is integrated at each node.
+
+For the prostate, A is the cells' signal, B that of the space between them, and V that of the vessels. Then t₁ is the
+radius, t₂ is d_ee, m is f_ic + f_ee, and c is f_ee / m. Signals are S/S0 over their noise SD, so a cost is a χ².
+For IVIM, m is S0, c is the perfusion fraction, and a cost is a sum of squares. Every number stands for 16 voxels.
 """
 
 from typing import Any
@@ -52,7 +56,7 @@ def integrate(
 ) -> None:
     """Fill `grids`, (blocks of voxels, axes, FIELDS, nodes + 1, WIDTH), with the last pass.
 
-    data: for each voxel, each shell's signal less V; each shell's weight; and the cost that no fit removes.
+    data: (2 × shells + 1, voxels): each shell's weighted signal less V, its weight, and the cost that no fit removes.
     passes: the number of nodes, (passes, axes).
     series: Chebyshev's, (axes, shells + 1, terms): of each shell's signal less V, and last of the value.
     priors: for each axis, the factors of ln v, ln(1 − v) and (ln v)² in the log density by position.
@@ -119,7 +123,10 @@ def _evaluate(axis: np.ndarray, count: int, series: np.ndarray, prior: np.ndarra
 def _sum_over_grid(
     grid: np.ndarray, counts: Any, shells: int, scale: np.ndarray, data: Any, atoms: np.ndarray, spare: np.ndarray
 ) -> None:
-    """Each axis's marginal probabilities. They are summed relative to the highest yet, so that none overflows."""
+    """The marginal posteriors of c, t₁ and t₂ into `grid`, (axes, FIELDS, nodes + 1, WIDTH), by a running log-sum-exp.
+
+    `level` is the log probability of one pair of t₁ and t₂. All sums are in units of the highest level yet, `top`.
+    """
     shares, share_priors, top = rows_of(grid[0, VALUE]), rows_of(grid[0, _LOG_PRIOR]), spread(-1e30)
     by_share, by_first, by_second = rows_of(grid[0, MASS]), rows_of(grid[1, MASS]), rows_of(grid[2, MASS])
     volumes, total = int(scale[2]), spread(0)
