@@ -1,5 +1,5 @@
-# Any image with Python 3.11 or later and its venv module will do.
-ARG BASE=python:3.11-slim-bookworm
+# Any image with Python 3.14 or later and its venv module will do.
+ARG BASE=python:3.14-slim-trixie
 
 FROM ${BASE} AS build
 # cpu, or a CUDA build such as cu130.

@@ -13,7 +13,7 @@ if docker info >/dev/null 2>&1; then
 else
   export STORAGE_DRIVER=vfs BUILDAH_ISOLATION=chroot
   if ! buildah inspect --type image verdictmri-base >/dev/null 2>&1; then
-    debootstrap --variant=minbase --include=python3-venv,ca-certificates bookworm "$scratch/base" ${DEBIAN_MIRROR:+"$DEBIAN_MIRROR"}
+    debootstrap --variant=minbase --include=python3-venv,ca-certificates forky "$scratch/base" ${DEBIAN_MIRROR:+"$DEBIAN_MIRROR"}
     base=$(buildah from scratch)
     buildah add "$base" "$scratch/base" /
     buildah config --env PATH=/usr/sbin:/usr/bin "$base"

@@ -8,10 +8,6 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
-from typing import TypeVar
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 log = logging.getLogger("verdictmri")
 
@@ -47,7 +43,7 @@ def without_garbage_collection() -> Iterator[None]:
             gc.enable()
 
 
-def in_threads(work: Callable[[Item], Result], items: Sequence[Item], threads: int) -> Iterator[Result]:
+def in_threads[Item, Result](work: Callable[[Item], Result], items: Sequence[Item], threads: int) -> Iterator[Result]:
     """`map` over a pool of threads; array libraries release the interpreter lock while they compute."""
     if threads == 1 or len(items) == 1:
         yield from map(work, items)
@@ -59,7 +55,7 @@ def in_threads(work: Callable[[Item], Result], items: Sequence[Item], threads: i
         pool.shutdown(cancel_futures=True)
 
 
-def in_background(work: Callable[[], Result], threads: int) -> Callable[[], Result]:
+def in_background[Result](work: Callable[[], Result], threads: int) -> Callable[[], Result]:
     """Start the work if there is a core to spare. The function that comes back waits for its result."""
     if threads == 1:
         return cache(work)

@@ -5,13 +5,12 @@ without signal to 1 far above the floor, and the variance is (2 − g)σ². The 
 """
 
 from math import pi, sqrt
-from typing import Any, TypeVar
+from typing import Any
 
 MEAN_OF_NOISE = sqrt(pi / 2)  # the magnitude without any signal, over the floor
-_Numbers = TypeVar("_Numbers", bound=Any)
 
 
-def lift_of_signal(signal2: _Numbers, floor2: _Numbers) -> _Numbers:
+def lift_of_signal[Numbers: Any](signal2: Numbers, floor2: Numbers) -> Numbers:
     """g, from the squares of the signal and of the floor, which must not both be 0."""
     # In place where the type allows, since every voxel of every fit passes through here.
     total = 0.2 * signal2
@@ -24,12 +23,12 @@ def lift_of_signal(signal2: _Numbers, floor2: _Numbers) -> _Numbers:
     return lift
 
 
-def lift_of_magnitude(magnitude2: _Numbers, floor2: _Numbers) -> _Numbers:
+def lift_of_magnitude[Numbers: Any](magnitude2: Numbers, floor2: Numbers) -> Numbers:
     """g, from the squares of the mean magnitude and of the floor."""
     u = (pi / 2 * floor2 / (magnitude2 + 1e-30)).clip(max=1)
     return u * (u * (u * (0.6803 * u - 1.80411) + 1.45155) + 0.2421) + 1
 
 
-def variance_share(magnitude: _Numbers, floor: _Numbers) -> _Numbers:
+def variance_share[Numbers: Any](magnitude: Numbers, floor: Numbers) -> Numbers:
     """A magnitude's variance over the square of the scatter: 0.43 at the floor, and 1 far above it."""
     return 2 - lift_of_magnitude(magnitude**2, floor**2)

@@ -5,7 +5,6 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol as Interface
-from typing import TypeVar
 
 import torch
 
@@ -28,9 +27,6 @@ class Storable(Interface):
         """It ends in the start of the content's checksum."""
 
 
-Stored = TypeVar("Stored", bound=Storable)
-
-
 def find_or_train(
     model: SignalModel, protocol: Protocol, recipe: Recipe, device: torch.device, study: Path | None = None
 ) -> Weights:
@@ -49,7 +45,7 @@ def find_or_train(
     return find_or_make(folders, name, Weights.read, lambda weights: weights.serves(recipe, model, protocol), make)
 
 
-def find_or_make(
+def find_or_make[Stored: Storable](
     folders: list[Path],
     name: str,
     read: Callable[[Path], Stored],

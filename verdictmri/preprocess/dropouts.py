@@ -76,7 +76,7 @@ def without_dropouts(data: np.ndarray, protocol: Protocol, dropouts: list[Dropou
             if not is_replaced:
                 slices[number, ..., volume] = np.nan
                 continue
-            terms = _terms(protocol.bvecs[shell], kept.sum())
+            terms = _terms(protocol.bvecs[shell], int(kept.sum()))
             weights = terms[shell == volume][0] @ np.linalg.pinv(terms[kept], rcond=1e-3)
             slices[number, ..., volume] = slices[number][..., shell[kept]] @ weights
     return data

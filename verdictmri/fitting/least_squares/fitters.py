@@ -63,7 +63,7 @@ class LeastSquares(CompartmentFitter):
             echoes,
             Workspace.of(measurements, unknowns),
             new_rows(2 * measurements),
-            new_rows(echoes.max() + 1),
+            new_rows(int(echoes.max()) + 1),
             found.numpy(),
         )
         return found

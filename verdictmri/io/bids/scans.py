@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field, replace
 from itertools import combinations
-from typing import TypeVar
 
 from verdictmri.acquisition.protocol import Protocol, same_shell
 from verdictmri.errors import InputError, Problems, listing
@@ -15,9 +14,6 @@ from verdictmri.io.bids.series import Series, read_series
 from verdictmri.io.bids.sidecars import Sidecar
 from verdictmri.io.bids.spare_series import is_scanner_map, is_trace_of_others, require_one_distortion, spare_b0s
 from verdictmri.io.bids.supplied_timings import ProtocolFile
-
-Item = TypeVar("Item")
-Key = TypeVar("Key", bound=Hashable)
 
 _REMEDIES = "Give the parts of each scan one MultipartID, or choose series with --bids-filter-file."
 # Series that differ in these may be repeats or parts; their shells decide.
@@ -197,7 +193,7 @@ def _named(
     return scans
 
 
-def _group(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+def _group[Item, Key: Hashable](items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
     groups = defaultdict(list)
     for item in items:
         groups[key(item)].append(item)
