@@ -15,8 +15,10 @@ from numba.core import cgutils
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import intrinsic, lower_builtin, models, register_model
 
+from verdictmri.fitting.compiled import vectors
+
 WIDTH = 16
-_FLOATS, _INTEGERS, _BITS = (ir.VectorType(kind, WIDTH) for kind in (ir.FloatType(), ir.IntType(32), ir.IntType(1)))
+_FLOATS, _BITS = ir.VectorType(ir.FloatType(), WIDTH), ir.VectorType(ir.IntType(1), WIDTH)
 
 
 class _LanesType(types.Type):
@@ -42,10 +44,7 @@ def _as_lanes(context: Any, builder: Any, value: Any, kind: Any) -> Any:
     """A plain number stands for itself in every lane."""
     if isinstance(kind, _LanesType):
         return value
-    first = builder.insert_element(
-        _FLOATS(ir.Undefined), context.cast(builder, value, kind, types.float32), _INTEGERS.element(0)
-    )
-    return builder.shuffle_vector(first, first, _INTEGERS([0] * WIDTH))
+    return vectors.spread(builder, context.cast(builder, value, kind, types.float32), WIDTH)
 
 
 def _define(function: Callable[..., Any], arguments: int, result: Any, emit: Callable[..., Any]) -> None:
@@ -68,11 +67,7 @@ def _define(function: Callable[..., Any], arguments: int, result: Any, emit: Cal
 
 
 def _call(name: str) -> Callable[..., Any]:
-    def emit(builder: Any, value: Any) -> Any:
-        kind = ir.FunctionType(_FLOATS, [_FLOATS])
-        return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v{WIDTH}f32"), [value])
-
-    return emit
+    return lambda builder, value: vectors.instruction(builder, name, value)
 
 
 def _arithmetic(name: str) -> Callable[..., Any]:
@@ -149,51 +144,17 @@ def rows_of(_: Any, array: Any) -> Any:
 
 
 @intrinsic
-def _nearest_whole(_: Any, value: Any) -> Any:
-    return _instruction_for(lanes, _call("rint"), (value,))
+def exp(_: Any, value: Any) -> Any:
+    return _instruction_for(lanes, lambda builder, x: vectors.Vector(builder, x).exp().value, (value,))
 
 
 @intrinsic
-def _power_of_two(_: Any, whole: Any) -> Any:
-    def emit(builder: Any, value: Any) -> Any:
-        biased = builder.add(builder.fptosi(value, _INTEGERS), _INTEGERS([127] * WIDTH))
-        return builder.bitcast(builder.shl(biased, _INTEGERS([23] * WIDTH)), _FLOATS)
-
-    return _instruction_for(lanes, emit, (whole,))
-
-
-@intrinsic
-def _binary_exponent(_: Any, positive: Any) -> Any:
-    def emit(builder: Any, value: Any) -> Any:
-        biased = builder.lshr(builder.bitcast(value, _INTEGERS), _INTEGERS([23] * WIDTH))
-        return builder.sitofp(builder.sub(biased, _INTEGERS([127] * WIDTH)), _FLOATS)
-
-    return _instruction_for(lanes, emit, (positive,))
+def log(_: Any, positive: Any) -> Any:
+    return _instruction_for(lanes, lambda builder, x: vectors.Vector(builder, x).log().value, (positive,))
 
 
 # For the functions that the compiled entry points call. They allocate nothing, and Python never calls them.
 helper = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False, forceinline=True)
-
-
-@helper
-def exp(x: Any) -> Any:
-    """To 3e-7: a power of two, times Taylor's series for the rest. It stops at e⁻³⁰, above slow, tiny numbers."""
-    x = maximum(x, -30.0)
-    whole = _nearest_whole(x * 1.4426950409)
-    r = x - whole * 0.6931471806
-    return (1 + r * (1 + r * (1 / 2 + r * (1 / 6 + r * (1 / 24 + r * (1 / 120 + r * (1 / 720))))))) * _power_of_two(
-        whole
-    )
-
-
-@helper
-def log(x: Any) -> Any:
-    """To 1e-7: the nearest power of two, and the series of 2 artanh for the rest."""
-    whole = _binary_exponent(x * 1.4142135624)
-    rest = x * _power_of_two(-whole)
-    z = (rest - 1) / (rest + 1)
-    square = z * z
-    return whole * 0.6931471806 + 2 * z * (1 + square * (1 / 3 + square * (1 / 5 + square * (1 / 7))))
 
 
 @helper

@@ -1,30 +1,24 @@
 """Compiling once, and keeping the machine code for later runs."""
 
-import getpass
 import importlib.util
-import os
 import sys
-import tempfile
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cache
 from hashlib import sha256
 from pathlib import Path
-from threading import Lock
 from typing import Any
 
 import numba
 from numba.core.types.function_type import CompileResultWAP
 
-from verdictmri.atomic import cache_folder, make_folder, replace_bytes
-
-_COMPILING = Lock()
+from verdictmri.atomic import replace_bytes
+from verdictmri.fitting.compiled.code_folder import COMPILING, code_folder
 
 
 def compile_function(function: Callable[..., Any], signature: Any) -> Any:
     """Machine code that releases the interpreter lock."""
-    with _COMPILING:
-        return _compiled(function, signature, _folder(cache_folder().absolute()))
+    with COMPILING:
+        return _compiled(function, signature, code_folder())
 
 
 def compile_source(source: str, name: str, signature: Any) -> Any:
@@ -32,8 +26,8 @@ def compile_source(source: str, name: str, signature: Any) -> Any:
 
     The result can be given to other compiled functions, which then call it.
     """
-    with _COMPILING:
-        folder = _folder(cache_folder().absolute())
+    with COMPILING:
+        folder = code_folder()
         compiled = _compiled(getattr(_module(source, folder), name), signature, folder)
         return _address(compiled, signature)
 
@@ -63,24 +57,3 @@ def _module(source: str, folder: Path) -> Any:
     sys.modules[path.stem] = module = importlib.util.module_from_spec(specification)
     specification.loader.exec_module(module)
     return module
-
-
-@cache
-def _folder(cache: Path) -> Path:
-    """In the cache or, if that cannot be written, among the temporary files.
-
-    What is in it gets executed, so it is this user's alone. It is named after the solver's source, since Numba notices
-    a change only in the file of the function that it compiles.
-    """
-    user = os.geteuid() if hasattr(os, "geteuid") else getpass.getuser()
-    sources = sorted(Path(__file__).parent.parent.glob("*/*.py"))
-    name = f"verdictmri-code-{user}-{sha256(b''.join(map(Path.read_bytes, sources))).hexdigest()[:12]}"
-    for parent in (cache, Path(tempfile.gettempdir())):
-        with suppress(OSError):
-            make_folder(parent, parent)
-            (folder := parent / name).mkdir(mode=0o700, exist_ok=True)
-            status = folder.lstat()
-            if isinstance(user, str) or (status.st_uid == user and not status.st_mode & 0o022):
-                tempfile.TemporaryFile(dir=folder).close()
-                return folder
-    return Path(tempfile.mkdtemp(prefix=name))
