@@ -1,0 +1,71 @@
+"""The operations of torch that can be fused, by their names in its ATen library."""
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from verdictmri.fitting.compiled.vectors import Vector
+
+
+def _clamp(x: "Vector", low: "Vector | None" = None, high: "Vector | None" = None) -> "Vector":
+    x = x if low is None else x.at_least(low)
+    return x if high is None else x.at_most(high)
+
+
+# Each takes the arguments of the operation. All are vectors of one type, but for the settings of `pow`.
+ELEMENTWISE: dict[str, Callable[..., "Vector"]] = {
+    "_to_copy": lambda x: x,
+    "add": lambda a, b, alpha=None: a + (b if alpha is None else alpha * b),
+    "sub": lambda a, b: a - b,
+    "rsub": lambda a, b: b - a,
+    "mul": lambda a, b: a * b,
+    "div": lambda a, b: a / b,
+    "neg": lambda x: -x,
+    "reciprocal": lambda x: 1 / x,
+    "square": lambda x: x * x,
+    "cube": lambda x: x * x * x,
+    "addcmul": lambda a, b, c, value=None: a + (b if value is None else value * b) * c,
+    "addcdiv": lambda a, b, c: a + b / c,
+    "lerp": lambda a, b, weight: a + weight * (b - a),
+    "abs": lambda x: x.apply("fabs"),
+    "sign": lambda x: x.choose(">", 0, 1, x.choose("<", 0, -1, 0)),
+    "sqrt": lambda x: x.apply("sqrt"),
+    "rsqrt": lambda x: 1 / x.apply("sqrt"),
+    "cos": lambda x: x.apply("cos"),
+    "acos": lambda x: x.apply("acos"),
+    "copysign": lambda x, sign: x.apply("copysign", sign),
+    "exp": lambda x: x.exp(),
+    "log": lambda x: x.choose(">", 0, x.log(), x.choose("==", 0, -math.inf, math.nan)),
+    "sigmoid": lambda x: 1 / (1 + (-x).exp()),
+    "silu": lambda x: x / (1 + (-x).exp()),
+    "elu": lambda x: x.choose(">", 0, x, x.exp() - 1),
+    "relu": lambda x: x.at_least(0),
+    "clamp": _clamp,
+    "clamp_min": _clamp,
+    "clamp_max": lambda x, high: x.at_most(high),
+    "maximum": lambda a, b: b.choose("!=", b, b, a.at_least(b)),
+    "minimum": lambda a, b: b.choose("!=", b, b, a.at_most(b)),
+    "where": lambda condition, a, b: condition.choose("!=", 0, a, b),
+    "bitwise_and": lambda a, b: a * b,
+    "bitwise_or": lambda a, b: a.at_least(b),
+    "bitwise_not": lambda x: 1 - x,
+}
+COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
+POWERS = {2: "square", 3: "cube"}
+
+# What joins two values, and the value to start from.
+REDUCTIONS = {
+    "sum": ("add", 0.0),
+    "mean": ("add", 0.0),
+    "any": ("bitwise_or", 0.0),
+    "amax": ("maximum", -math.inf),
+    "amin": ("minimum", math.inf),
+}
+
+# These only say where values are, and so cost nothing once they are recorded.
+REARRANGEMENTS = {
+    *("alias", "clone", "detach", "diagonal", "expand", "flip", "index", "index_select", "permute", "select", "slice"),
+    *("split", "split_with_sizes", "squeeze", "t", "transpose", "unbind", "unsqueeze", "view", "_unsafe_view"),
+}
+FILLINGS = {"zeros_like": 0, "new_zeros": 0, "new_empty": 0, "ones_like": 1, "new_ones": 1}
