@@ -23,9 +23,21 @@ class NoiseLevels(NamedTuple):
 
     scatter: Tensor
     floor: Tensor | None = None  # None for plain Rician noise, whose floor is its scatter
+    # (voxels,): what each is still to be multiplied by. This spares an array the size of the signals.
+    scatter_gain: Tensor | None = None
+    floor_gain: Tensor | None = None
 
     def to(self, like: Tensor) -> "NoiseLevels":
-        return NoiseLevels(self.scatter.to(like), None if self.floor is None else self.floor.to(like))
+        return NoiseLevels(self.scatter.to(like), *(None if part is None else part.to(like) for part in self[1:]))
+
+    def with_gains(self) -> "NoiseLevels":
+        """Multiplied out."""
+        scatter, floor = self.scatter, self.floor
+        if self.scatter_gain is not None:
+            scatter = (scatter.T * self.scatter_gain).T
+        if floor is not None and self.floor_gain is not None:
+            floor = (floor.T * self.floor_gain).T
+        return NoiseLevels(scatter, floor)
 
 
 def add_rician_noise(signal: Tensor, sigma: Tensor | float, generator: torch.Generator) -> Tensor:

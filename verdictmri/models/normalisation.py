@@ -88,7 +88,7 @@ class Normaliser:
 
     def __call__(self, raw: Tensor, levels: NoiseLevels) -> Voxels:
         """`raw` is (voxels, volumes)."""
-        by_volume = raw.T.contiguous()
+        by_volume, levels = raw.T.contiguous(), levels.with_gains()
         b0 = self._of_b0s(by_volume)
         if levels.floor is not None:
             b0_scatter = self._of_b0s(levels.scatter.T)

@@ -102,8 +102,9 @@ class Pooled:
         signal, left = map(torch.cat, zip(*parts, strict=True))
         broken = (self._whole[chunk] == 0).nonzero()[:, 0]
         signal[broken] = torch.from_numpy(self._signals.table.rows(self._rows[chunk][broken.numpy()]))
-        scatter, floor = self._signals.noise.at(self._rows[chunk])
-        return signal, NoiseLevels((scatter.T * left.sqrt().T).T, scatter if floor is None else floor)
+        scatter, floor, gain, _ = self._signals.noise.at(self._rows[chunk])
+        lowered = left[:, 0].sqrt() * (1 if gain is None else gain)
+        return signal, NoiseLevels(scatter, scatter if floor is None else floor, lowered, gain)
 
     def _pool(self, chunk: slice) -> tuple[Tensor, Tensor]:
         near, weights = self._weights(chunk, _FAR, self._taper)

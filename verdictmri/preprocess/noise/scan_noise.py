@@ -67,10 +67,11 @@ class ScanNoise:
 
         from verdictmri.models.noise import NoiseLevels
 
-        def spread(levels: np.ndarray) -> "torch.Tensor":
-            return torch.from_numpy(np.outer(levels.astype(np.float32), self.gain_of(rows))).T
+        def shared(levels: np.ndarray) -> "torch.Tensor":
+            return torch.from_numpy(levels.astype(np.float32))[None]
 
-        return NoiseLevels(spread(self.scatter), None if self.floor is None else spread(self.floor))
+        gain = None if self.gain is None else torch.from_numpy(self.gain[rows])
+        return NoiseLevels(shared(self.scatter), None if self.floor is None else shared(self.floor), gain, gain)
 
     def of_series(self, protocol: Protocol) -> np.ndarray:
         """The scatter of the least weighted volume of each series."""
