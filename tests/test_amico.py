@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from oracle import BRAIN, PROSTATE, RADII, amico_weights, measure, protocol_of, ridge, tissue_for
 
 import verdictmri
-from verdictmri.fitting.amico import nonnegative_ridge
+from verdictmri.fitting.amico import NonnegativeRidge
+from verdictmri.fitting.fusion.fused import Fusion
 
 JITTERED = PROSTATE * np.where(np.arange(7) == 0, np.random.default_rng(0).uniform(0.99, 1.01, (20, 1)), 1)
 
@@ -34,7 +35,8 @@ def test_amico_solves_the_published_problem(table, snr, outer):
 def test_the_solver_is_exact_for_any_dictionary(seed, rows, count):
     random = np.random.default_rng(seed)
     atoms, data = random.uniform(-0.2, 1, (rows, count)), random.normal(0.5, 1, (rows, 10))
-    found = nonnegative_ridge(torch.tensor(atoms), torch.tensor(data))
+    solver = NonnegativeRidge(torch.tensor(atoms), Fusion())
+    found = solver.solution(solver.residual(torch.tensor(data).T))
     np.testing.assert_allclose(found.T, [ridge(atoms, y) for y in data.T], atol=1e-6)
 
 

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from verdictmri.acquisition.protocol import Protocol
 from verdictmri.fitting.base import CompartmentFitter
-from verdictmri.fitting.small_systems import columns, solve_positive
+from verdictmri.fitting.fusion.fused import Fusion
+from verdictmri.fitting.small_systems import solve_positive
 from verdictmri.models.equation import SignalEquation, Values
 from verdictmri.models.normalisation import Voxels
 from verdictmri.models.parameters import RADIUS
@@ -21,7 +22,8 @@ from verdictmri.models.signal_model import SignalModel
 
 REGULARISATION = 1e-3
 RADII, OTHER_VALUES = 17, 6  # atoms for each free parameter, evenly between its bounds
-_MAX_STEPS = 200
+_MAX_STEPS, _STEPS_AT_A_TIME = 400, 3
+_SHORTENING = 0.3
 
 
 class AmicoFitter(CompartmentFitter):
@@ -47,15 +49,20 @@ class AmicoFitter(CompartmentFitter):
         # Only the data's part in the span of the atoms matters, and that has about as many dimensions as shells.
         basis, strengths, _ = torch.linalg.svd(dictionary / self._lengths.T, full_matrices=False)
         basis = basis[:, strengths > 1e-6]
-        self._atoms = basis.T @ dictionary / self._lengths.T
+        self._ridge = NonnegativeRidge(basis.T @ dictionary / self._lengths.T, self.fused)
         self._project, self._b0_part = basis[:-1].T, basis[-1, :, None] * b0s**0.5
 
     def chunk_size(self) -> int:
         return super().chunk_size() * (1 if self.like.is_cuda else 2)
 
     def estimate(self, voxels: Voxels) -> Values:
-        data = torch.addmm(self._b0_part, self._project, voxels.as_plain().signal.T.double())
-        weights = nonnegative_ridge(self._atoms, data) / self._lengths
+        return self.fused(self._parameters, self._ridge.residual(self.fused(self._projected, voxels)))
+
+    def _projected(self, voxels: Voxels) -> Tensor:
+        return torch.addmm(self._b0_part, self._project, voxels.as_plain().signal.T.double()).T
+
+    def _parameters(self, residual: Tensor) -> Values:
+        weights = self._ridge.solution(residual) / self._lengths
         values, total = {}, weights.sum(0)
         for compartment, grid, own in zip(
             self.model.compartments, self._grids, weights.split(self._sizes), strict=True
@@ -63,44 +70,64 @@ class AmicoFitter(CompartmentFitter):
             values[compartment.fraction] = own.sum(0) / total
             for name, of_atoms in grid.items():
                 # An empty compartment gets the middle of the range.
-                values[name] = (of_atoms[: len(own)] @ own + 1e-30 * of_atoms.mean()) / (own.sum(0) + 1e-30)
+                values[name] = ((of_atoms[: len(own), None] * own).sum(0) + 1e-30 * of_atoms.mean()) / (
+                    own.sum(0) + 1e-30
+                )
         return {name: value.to(self.like.dtype) for name, value in values.items()}
 
 
-def nonnegative_ridge(atoms: Tensor, data: Tensor) -> Tensor:
-    """The exact x, (atoms, voxels), for atoms (rows, atoms) and data (rows, voxels).
+class NonnegativeRidge:
+    """Finds the exact x for atoms (rows, atoms).
 
     The residual u = y − Ax gives x = max(Aᵀu, 0) / λ, and minimises a convex, piecewise quadratic function of few
     variables. Newton's method on that ends once a step stays on its piece.
     """
-    scaled = atoms / REGULARISATION**0.5
-    rows = len(atoms)
-    outer, identity = (scaled[:, None] * scaled).flatten(0, 1), torch.eye(rows).to(data).view(-1, 1)
 
-    def cost(residual: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-        """Twice the function, and its piece: 1 for each atom in use."""
-        pull = (scaled.T @ residual).clamp_min_(0)
-        return (residual * (residual - 2 * target)).sum(0) + pull.square().sum(0), pull.sign_()
+    def __init__(self, atoms: Tensor, fused: Fusion) -> None:
+        self._scaled, self._fused, rows = atoms / REGULARISATION**0.5, fused, len(atoms)
+        self._outer = (self._scaled[:, None] * self._scaled).flatten(0, 1)
+        self._identity = torch.eye(rows).to(atoms).view(-1, 1)
+        self._without_signs = torch.linalg.inv((self._outer.sum(1, keepdim=True) + self._identity).view(rows, rows))
 
-    residual = torch.linalg.solve(outer.sum(1).view(rows, rows) + identity.view(rows, rows), data)
-    result, active = torch.empty_like(data), torch.arange(data.shape[1], device=data.device)
-    before, piece = cost(residual, data)
-    for _ in range(_MAX_STEPS):
-        trial = solve_positive(torch.addmm(identity, outer, piece).view(rows, rows, -1), data)
-        result.scatter_(1, active.expand_as(trial), trial)
-        after, new_piece = cost(trial, data)
-        if not len(going := (new_piece - piece).abs_().sum(0).nonzero()[:, 0]):
-            break
-        active, data, residual, trial, before, after, piece = (
-            columns(part, going) for part in (active, data, residual, trial, before, after, new_piece)
-        )
-        # Full steps could cycle: shorten those that do not descend.
-        worse = (after > before).nonzero()[:, 0]
-        for _ in range(20):
-            if not len(worse):
+    def residual(self, data: Tensor) -> Tensor:
+        """u, for data (voxels, rows)."""
+        result, step = (self._without_signs @ data.T).T, torch.ones_like(data[:, 0])
+        residual, active = result, torch.arange(len(data), device=data.device)
+        for _ in range(_MAX_STEPS // _STEPS_AT_A_TIME):
+            residual, step, is_done = self._fused(self._some_steps, data, residual, step)
+            result.T.scatter_(1, active.expand_as(residual.T), residual.T)
+            if not len(going := (~is_done).nonzero()[:, 0]):
                 break
-            trial[:, worse] = shorter = torch.lerp(residual[:, worse], trial[:, worse], 0.3)
-            after[worse], piece[:, worse] = cost(shorter, data[:, worse])
-            worse = worse[after[worse] > before[worse]]
-        residual, before = trial, after
-    return (atoms.T @ result).clamp_min_(0) / REGULARISATION
+            active, data, residual, step = (_of_voxels(part, going) for part in (active, data, residual, step))
+        return result
+
+    def solution(self, residual: Tensor) -> Tensor:
+        """x, (atoms, voxels)."""
+        return (self._scaled.T @ residual.T).clamp_min_(0) / REGULARISATION**0.5
+
+    def _some_steps(self, data: Tensor, residual: Tensor, step: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """`step` is the share of Newton's step to try next. Full steps could cycle, so one that climbs is shortened."""
+        data, residual, rows = data.T, residual.T, data.shape[1]
+        cost, piece = self._cost(residual, data)
+        for _ in range(_STEPS_AT_A_TIME):
+            lowest = solve_positive(torch.addmm(self._identity, self._outer, piece).view(rows, rows, -1), data)
+            trial = torch.lerp(residual, lowest, step)
+            new_cost, new_piece = self._cost(trial, data)
+            is_done = (step == 1) & ((new_piece - piece).abs_().sum(0) == 0)
+            climbs = (new_cost > cost) & ~is_done
+            residual, cost, piece = (
+                torch.where(climbs, old, new) for old, new in ((residual, trial), (cost, new_cost), (piece, new_piece))
+            )
+            step = torch.where(climbs, _SHORTENING * step, 1)
+        return residual.T, step, is_done
+
+    def _cost(self, residual: Tensor, data: Tensor) -> tuple[Tensor, Tensor]:
+        """Twice the function, and its piece: 1 for each atom in use."""
+        pull = (self._scaled.T @ residual).clamp_min_(0)
+        return (residual * (residual - 2 * data)).sum(0) + pull.square().sum(0), pull.sign_()
+
+
+def _of_voxels(tensor: Tensor, voxels: Tensor) -> Tensor:
+    """As `tensor[voxels]`, and faster where the voxels lie next to one another in memory."""
+    by_row = tensor.movedim(0, -1)
+    return by_row.gather(-1, voxels.expand(*by_row.shape[:-1], -1)).movedim(-1, 0)

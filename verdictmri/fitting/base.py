@@ -10,6 +10,7 @@ from torch import Tensor
 
 from verdictmri.acquisition.protocol import Protocol
 from verdictmri.devices import elements_at_a_time, reproducible
+from verdictmri.fitting.fusion.fused import Fusion
 from verdictmri.fitting.misfit import Misfit, goodness_of_fit, has_dropouts, highest_explained_misfit
 from verdictmri.models.equation import SignalEquation, Values, derived_maps
 from verdictmri.models.noise import NoiseLevels
@@ -23,6 +24,7 @@ from verdictmri.runtime import chunks, in_threads, progress
 Source = Callable[[slice], tuple[Tensor, NoiseLevels]]
 
 _MODEST_CHANGE = 0.1  # of a parameter's range
+_FEWEST_TO_FUSE = 30_000  # voxels; fewer are done before their code is ready
 
 
 class Fitter(ABC):
@@ -30,12 +32,13 @@ class Fitter(ABC):
 
     def __init__(self, model: SignalModel, protocol: Protocol, like: Tensor) -> None:
         self.model, self.protocol, self.like = model, protocol, like
+        self.fused = Fusion()
 
     @abstractmethod
     def __call__(self, raw: Tensor, levels: NoiseLevels, judge: bool) -> tuple[Values, Tensor]:
         """The model's maps from what a `Source` gives, and which voxels could be fitted.
 
-        `raw` may be overwritten. The maps of the misfit may be left out, unless `judge` is set.
+        The maps of the misfit may be left out, unless `judge` is set.
         """
 
     def misfit_to(self, values: Values, raw: Tensor, levels: NoiseLevels) -> Values:
@@ -54,6 +57,7 @@ class Fitter(ABC):
         If the source is pooled, the misfit is that to the voxels' own signals, `judged`.
         """
         maps = {name: np.empty((voxels, 3) if name == "axis" else voxels, np.float32) for name in names}
+        self.fused.is_on = self.like.device.type == "cpu" and voxels >= _FEWEST_TO_FUSE
 
         @torch.inference_mode()
         def fit_chunk(chunk: slice) -> int:
@@ -107,35 +111,42 @@ class CompartmentFitter(Fitter):
         return {name: torch.cat([values[name] for values in found]).cpu() for name in found[0]}
 
     def __call__(self, raw: Tensor, levels: NoiseLevels, judge: bool) -> tuple[Values, Tensor]:
-        raw, voxels, usable = self._normalised(raw, levels)
-        values = self.estimate(voxels)
-        if not judge:
-            return values, usable
-        misfit, is_sound = self._misfit_maps(values, voxels, were_fitted=True)
-        if self.model.fits_s0:
-            values["s0"] = values["s0"] * self.normaliser.first_b0(raw)
-        return derived_maps(self.model, values, self.smallest_radius) | misfit, usable & is_sound
+        values, usable = self._fitted(raw, levels, judge)
+        return derived_maps(self.model, values, self.smallest_radius) if judge else values, usable
 
     def misfit_to(self, values: Values, raw: Tensor, levels: NoiseLevels) -> Values:
         tissue = {name: value for name, value in values.items() if name != "s0"}
-        return self._misfit_maps(tissue, self._normalised(raw, levels)[1], were_fitted=False)[0]
+        voxels = self._with_true_s0(self.fused(self._normalised, raw, levels)[0])
+        maps, _ = self.fused(self._misfit_maps, tissue, voxels, False)
+        return {name: value for name, value in maps.items() if name != "s0"}
 
-    def _normalised(self, raw: Tensor, levels: NoiseLevels) -> tuple[Tensor, Voxels, Tensor]:
-        """With the raw signals as they were used, and which voxels are usable."""
+    def _fitted(self, raw: Tensor, levels: NoiseLevels, judge: bool) -> tuple[Values, Tensor]:
+        voxels, usable, first_b0 = self.fused(self._normalised, raw, levels)
+        values = self.estimate(voxels := self._with_true_s0(voxels))
+        if not judge:
+            return values, usable
+        maps, is_sound = self.fused(self._misfit_maps, values, voxels, True)
+        if self.model.fits_s0:
+            maps["s0"] = maps["s0"] * first_b0
+        return values | maps, usable & is_sound
+
+    def _normalised(self, raw: Tensor, levels: NoiseLevels) -> tuple[Voxels, Tensor, Tensor]:
+        """With which voxels are usable, and what their first echo was divided by."""
         raw = raw.T.contiguous().T  # array operations are faster along the voxels than along a few volumes
         usable = raw.sum(1).isfinite() & self.normaliser.has_b0s(raw)
-        raw[(~usable).nonzero()[:, 0]] = 1
+        raw = torch.where(usable, raw.T, 1).T
         voxels = self.normaliser(raw, levels)
         if self.model.is_powder_average:
             voxels = voxels._replace(signal=(self._shells.members.T @ self._shells.mean(voxels.signal).T).T)
-        return raw, self._with_true_s0(voxels, self._b0_equation) if self._b0_equation else voxels, usable
+        return voxels, usable, self.normaliser.first_b0(raw)
 
     def _misfit_maps(self, values: Values, voxels: Voxels, were_fitted: bool) -> tuple[Values, Tensor]:
-        """The misfit of the model rather than of the fitter, and which voxels it leaves usable.
+        """The misfit of the model rather than of the fitter, any `s0`, and which voxels it leaves usable.
 
         A network's or a posterior's mean of several solutions fits worse than any of them, by no fault of the model.
         So what `_modest_changes` would remove does not count. Voxels that were not fitted have only those as unknowns.
         """
+        values = dict(values)  # it may gain an s0
         predicted = self.equation.scaled(values, voxels.signal)
         misfit = Misfit(voxels, predicted, self.normaliser.b0_sharing)
         changes = [] if were_fitted and self.minimises_misfit else self._modest_changes(values, predicted)
@@ -144,6 +155,8 @@ class CompartmentFitter(Fitter):
         count = len(self._shells.members) if self.model.is_powder_average else predicted.shape[1]
         maps = goodness_of_fit(chi2, count, unknowns)
         maps["unexplained"] = maps["chi2"] > highest_explained_misfit(voxels.noise, count, unknowns)
+        if self.model.fits_s0:
+            maps["s0"] = values["s0"]
         return maps, chi2.isfinite() & ~has_dropouts(voxels.signal, predicted, voxels.noise)
 
     def _modest_changes(self, values: Values, predicted: Tensor) -> list[Tensor]:
@@ -158,8 +171,10 @@ class CompartmentFitter(Fitter):
             changes.append((self.equation(values | {parameter.name: lower}) * scale - predicted) / _MODEST_CHANGE)
         return changes
 
-    def _with_true_s0(self, voxels: Voxels, b0_equation: SignalEquation) -> Voxels:
+    def _with_true_s0(self, voxels: Voxels) -> Voxels:
         """Signals that were divided by a weighted b0, times the attenuation of that b0 which their own fit predicts."""
+        if not (b0_equation := self._b0_equation):
+            return voxels
 
         def predicted(attenuation: Tensor) -> Tensor:
             return b0_equation(self.estimate(voxels.map(attenuation.mul))) @ self._b0_to_volumes

@@ -25,6 +25,10 @@ class LogLinearFitter(Fitter):
         self._b = like.new_tensor(protocol.b[self._volumes])
 
     def __call__(self, raw: Tensor, levels: NoiseLevels, judge: bool) -> tuple[Values, Tensor]:
+        return self.fused(self._fitted, raw, levels)
+
+    def _fitted(self, raw: Tensor, levels: NoiseLevels) -> tuple[Values, Tensor]:
+        levels = levels.with_gains()
         raw, sigma = raw[:, self._volumes], levels.scatter[:, self._volumes]
         # A value rounded to zero has no logarithm, and is left out.
         used = (raw > 0).to(raw.dtype)

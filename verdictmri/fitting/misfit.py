@@ -80,9 +80,7 @@ def highest_explained_misfit(sigma: Tensor, measurements: int, unknowns: int) ->
 
 def has_dropouts(measured: Tensor, predicted: Tensor, sigma: Tensor) -> Tensor:
     """Whether each voxel has a zero or negative value that neither noise nor its usual misfit accounts for."""
-    found = measured.amin(1) <= 0
-    rows = found.nonzero()[:, 0]
-    gap = predicted[rows] - measured[rows]
-    usual = torch.maximum(sigma[rows], 1.5 * gap.abs().median(1, keepdim=True).values).clamp_min(0.01)
-    found[rows] = ((measured[rows] <= 0) & (gap > 6 * usual)).any(1)
-    return found
+    gap = predicted.T - measured.T
+    largest = torch.where((measured.T <= 0) & (gap > 6 * sigma.T.clamp_min(0.01)), gap, 0).amax(0)
+    # The usual misfit is 1.5 times the median gap. Counting the gaps below a limit is faster than sorting them.
+    return (gap.abs_() < largest / (6 * 1.5)).sum(0) >= len(gap) / 2

@@ -19,8 +19,3 @@ def solve_positive(matrix: Tensor, right: Tensor) -> Tensor:
     for pivot in range(len(system) - 1, 0, -1):
         solution[:pivot].addcmul_(system[:pivot, pivot], solution[pivot], value=-1)
     return solution
-
-
-def columns(tensor: Tensor, voxels: Tensor) -> Tensor:
-    """Some of the voxels of a tensor that has them last."""
-    return tensor.gather(-1, voxels.expand(*tensor.shape[:-1], -1))
