@@ -1,8 +1,14 @@
 """An array of shape (..., volumes), seen as one row per voxel without copying it."""
 
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
 
 import numpy as np
+
+from verdictmri.large_arrays import is_on_disk, release
+from verdictmri.runtime import chunks
+
+_VALUES_AT_A_TIME = 2**23
 
 
 class VoxelTable:
@@ -18,8 +24,35 @@ class VoxelTable:
 
     def rows(self, voxels: np.ndarray) -> np.ndarray:
         """A float32 copy of these rows, in the array's own memory order."""
-        rows = self.data.T.take(voxels, axis=1).T if self.order == "F" else self.data.take(voxels, axis=0)
-        return rows.astype(np.float32, copy=False)
+        if self.order == "C":
+            return self.data.take(voxels, axis=0).astype(np.float32, copy=False)
+        by_volume = self.data.T
+        if not (is_on_disk(self.data) and len(voxels)):
+            return by_volume.take(voxels, axis=1).T.astype(np.float32, copy=False)
+        found = np.empty((len(by_volume), len(voxels)), np.float32)
+        # Rows from all over the image bring whole volumes into memory.
+        for some in chunks(len(by_volume), max(1, _VALUES_AT_A_TIME // (int(np.ptp(voxels)) + 1))):
+            found[some] = by_volume[some].take(voxels, axis=1)
+            release(self.data)
+        return found.T
+
+    def volumes(self, numbers: Iterable[int]) -> Iterator[np.ndarray]:
+        """Each of these as one value for each row. They must not be changed."""
+        if self.order == "C":
+            yield from self.data.take(list(numbers), axis=1).T  # in one pass through memory
+            return
+        for number in numbers:
+            yield self.data[:, number]
+            release(self.data)
+
+    def mean(self, numbers: Sequence[int] | np.ndarray) -> np.ndarray:
+        """Of these volumes, as float32."""
+        total = np.zeros(len(self), np.float32)
+        with np.errstate(invalid="ignore", over="ignore"):
+            for volume in self.volumes(numbers):
+                total += volume
+        total /= len(numbers)
+        return total
 
     def flatten(self, image: np.ndarray) -> np.ndarray:
         return image.ravel(order=self.order)

@@ -16,6 +16,7 @@ from nibabel.filebasedimages import ImageFileError
 from nibabel.spatialimages import HeaderDataError
 
 from verdictmri.errors import InputError
+from verdictmri.large_arrays import new_volumes, release
 from verdictmri.text import require_content
 
 MAX_VALUES = 2**32  # voxels × volumes of a scan: 16 GiB as float32
@@ -104,7 +105,7 @@ class ImageFile:
         """The chosen volumes, scaled, as float32 (x, y, z, volumes). They are read one by one to bound memory."""
         volumes = np.arange(self.volumes) if chosen is None else chosen
         if out is None:
-            out = np.empty((*self.grid.shape, len(volumes)), np.float32, order="F")
+            out = new_volumes((*self.grid.shape, len(volumes)))
         if not self.path.name.lower().endswith((".nii", ".nii.gz")):
             with _reading(self.path):
                 image: Any = nib.load(self.path)
@@ -117,6 +118,7 @@ class ImageFile:
             proxy = kind.from_stream(stream).dataobj.reshape((*self.grid.shape, self.volumes))
             for place, volume in enumerate(volumes):
                 out[..., place] = proxy[..., int(volume)]
+                release(out)
             # gzip verifies its checksum only at the end.
             while stream.read(1 << 20):
                 pass

@@ -11,12 +11,13 @@ from verdictmri.errors import InputError, blaming
 from verdictmri.io.bids.scans import Scan
 from verdictmri.io.bids.series import Series
 from verdictmri.io.nifti import MAX_VALUES, Grid
+from verdictmri.large_arrays import copy_volumes, new_volumes, release
 from verdictmri.preprocess.cleaning import denoise, unring
 from verdictmri.preprocess.noise.given import NoiseOptions
 from verdictmri.preprocess.noise.scan_noise import GivenNoise
 from verdictmri.preprocess.signals import Signals
 from verdictmri.runtime import in_threads
-from verdictmri.voxel_table import slice_axis
+from verdictmri.voxel_table import VoxelTable, slice_axis
 
 if TYPE_CHECKING:
     from verdictmri.preprocess.registration import Alignment
@@ -35,7 +36,7 @@ def assemble(
     grid, protocol = scan.series[0].image.grid, scan.protocol
     if np.prod(grid.shape, dtype=float) * len(protocol) > MAX_VALUES:
         raise InputError(f"{len(protocol)} volumes of shape {grid.shape} are above the limit of {MAX_VALUES:,} values.")
-    data = np.empty((*grid.shape, len(protocol)), np.float32, order="F")
+    data = new_volumes((*grid.shape, len(protocol)))
     slots = np.split(data, np.cumsum([len(series.protocol) for series in scan.series])[:-1], axis=3)
     on_grid = [series.image.grid.matches(grid) for series in scan.series]
     numbers = range(len(scan.series))
@@ -54,6 +55,8 @@ def assemble(
         source = scan.series[number].image
         for volume in range(natives[number].shape[3]):
             slots[number][..., volume] = resample(natives[number][..., volume], source.grid, grid, matrix, nearest)
+            release(natives[number])
+            release(data)
         if np.isnan(slots[number][..., 0]).all():
             raise InputError(f"{source.path}: does not overlap {scan.series[0].name}. Check that both are of one scan.")
 
@@ -63,7 +66,7 @@ def assemble(
             place(number, np.eye(4), nearest=True)
     unmoved = Signals.of(data, protocol, given, mask, names)
     if unmoved.dropouts:
-        data[:] = unmoved.table.unflatten(unmoved.table.data)
+        copy_volumes(unmoved.table.unflatten(unmoved.table.data), target=data)
 
     def with_data_changed(protocol: Protocol) -> Signals:
         signals = Signals.of(data, protocol, unmoved.noise, mask, names)
@@ -111,9 +114,10 @@ def _align_all(
         if one.protocol.is_b0.any():
             labels = echo_labels(one.protocol)
             b0s = np.flatnonzero(one.protocol.is_b0 & (labels == labels[one.protocol.is_b0].min()))
-            with np.errstate(invalid="ignore"):
-                mean = data[number][..., b0s].mean(axis=3)
-            pictures[number] = Picture(mean, one.image.grid, sigma[number] / np.sqrt(len(b0s)))
+            table = VoxelTable(data[number])
+            pictures[number] = Picture(
+                table.unflatten(table.mean(b0s)), one.image.grid, sigma[number] / np.sqrt(len(b0s))
+            )
 
     def align_one(number: int) -> Alignment:
         if number not in pictures:

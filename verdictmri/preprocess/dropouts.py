@@ -4,15 +4,15 @@ Each slice's mean signal is compared with what the other directions of its shell
 no others is compared with the slices beside it.
 """
 
-from itertools import combinations_with_replacement
 from typing import NamedTuple
 
 import numpy as np
 
 from verdictmri.acquisition.protocol import Protocol
+from verdictmri.large_arrays import copy_volumes, release
 from verdictmri.models.rice import lift_of_magnitude
 from verdictmri.preprocess.noise.scan_noise import ScanNoise
-from verdictmri.preprocess.noise.scatter import volume_groups
+from verdictmri.preprocess.noise.scatter import even_polynomials, volume_groups
 from verdictmri.voxel_table import VoxelTable, slice_axis
 
 _LEAST_LOSS, _LEAST_LONE_LOSS = 0.2, 0.35  # as logarithms
@@ -67,7 +67,7 @@ def find_dropouts(table: VoxelTable, protocol: Protocol, noise: ScanNoise, tissu
 
 def without_dropouts(data: np.ndarray, protocol: Protocol, dropouts: list[Dropout]) -> np.ndarray:
     """A copy of the array (x, y, z, volumes)."""
-    data = data.astype(np.float32, order="K")
+    data = copy_volumes(data)
     slices, groups = np.moveaxis(data, slice_axis(data.shape[:3]), 0), volume_groups(protocol)
     for volume, numbers, is_replaced in dropouts:
         shell = next(volumes for volumes in groups if volume in volumes)
@@ -75,10 +75,11 @@ def without_dropouts(data: np.ndarray, protocol: Protocol, dropouts: list[Dropou
             kept = ~np.isin(shell, [other.volume for other in dropouts if number in other.slices])
             if not is_replaced:
                 slices[number, ..., volume] = np.nan
-                continue
-            terms = _terms(protocol.bvecs[shell], int(kept.sum()))
-            weights = terms[shell == volume][0] @ np.linalg.pinv(terms[kept], rcond=1e-3)
-            slices[number, ..., volume] = slices[number][..., shell[kept]] @ weights
+            else:
+                terms = _terms(protocol.bvecs[shell], int(kept.sum()))
+                weights = terms[shell == volume][0] @ np.linalg.pinv(terms[kept], rcond=1e-3)
+                slices[number, ..., volume] = slices[number][..., shell[kept]] @ weights
+            release(data)
     return data
 
 
@@ -99,9 +100,10 @@ def _slice_signals(table: VoxelTable, noise: ScanNoise, tissue: np.ndarray) -> t
     numbers = np.moveaxis(table.unflatten(np.arange(len(table))), slice_axis(table.grid), 0)
     logs, errors = np.full((2, len(numbers), len(noise.scatter)), np.nan)
     correlation = 1 if noise.oversampling is None else noise.oversampling.prod()
-    for number, rows in enumerate(numbers):
-        rows = rows[tissue[rows]]
-        values = table.rows(rows := rows[:: len(rows) // _VOXELS_PER_SLICE + 1])
+    in_tissue = (rows[tissue[rows]] for rows in numbers)
+    chosen = [rows[:: len(rows) // _VOXELS_PER_SLICE + 1].copy() for rows in in_tissue]
+    by_slice = np.split(table.rows(np.concatenate(chosen)), np.cumsum([len(rows) for rows in chosen])[:-1])
+    for number, (rows, values) in enumerate(zip(chosen, by_slice, strict=True)):
         if len(values := values[np.isfinite(values).all(axis=1)]) < _FEWEST_VOXELS:
             continue
         gain, mean = float(np.mean(noise.gain_of(rows))), values.mean(axis=0, dtype=float).clip(min=1e-15)
@@ -115,8 +117,7 @@ def _slice_signals(table: VoxelTable, noise: ScanNoise, tissue: np.ndarray) -> t
 def _terms(directions: np.ndarray, count: int) -> np.ndarray:
     """Even polynomials of the direction, of as high an order as `count` directions support."""
     order = next(order for order, fewest in _DIRECTIONS_FOR_ORDER.items() if count >= fewest)
-    terms = [directions[:, list(axes)].prod(axis=1) for axes in combinations_with_replacement(range(3), order)]
-    return np.stack([np.ones(len(directions)), *terms], axis=1)
+    return even_polynomials(directions, order)
 
 
 def _gaps(logs: np.ndarray, directions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

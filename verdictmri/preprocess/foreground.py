@@ -25,8 +25,7 @@ class Baselines:
         for image, echo in zip(self.images, self._echoes, strict=True):
             b = protocol.bvals[echo.volumes]
             self._volumes.append(volumes := echo.b0s if len(echo.b0s) else echo.volumes[b == b.min()])
-            with np.errstate(invalid="ignore", over="ignore"):
-                image[:] = table.data[:, volumes].mean(axis=1, dtype=np.float32)
+            image[:] = table.mean(volumes)
         self.images[~(np.isfinite(self.images) & (self.images > 0))] = 0
         self._gains = self.images.mean(axis=1, dtype=float, where=inside).clip(min=1e-30)
         with np.errstate(over="ignore", invalid="ignore"):
@@ -45,17 +44,20 @@ class Baselines:
         share = min(_SAMPLE_VOXELS, _SAMPLE_VALUES / len(self._protocol)) / max(bright.sum(), 1)
         return np.flatnonzero(bright & (np.random.default_rng(0).random(len(bright), np.float32) < share))
 
-    def snr(self, levels: np.ndarray, gain: np.ndarray | None) -> np.ndarray:
-        """(echoes, voxels), over a noise level for each volume, times a gain for each row."""
-        noise = np.maximum([levels[volumes].mean() for volumes in self._volumes], 1e-6 * self._gains)
+    def snr(self, echo: int, levels: np.ndarray, gain: np.ndarray | None) -> np.ndarray:
+        """Of one echo in each row, over a noise level for each volume, times a gain for each row."""
+        noise = np.float32(max(levels[self._volumes[echo]].mean(), 1e-6 * self._gains[echo]))
         with np.errstate(over="ignore"):
-            snr = self.images / noise[:, None].astype(np.float32)
+            snr = self.images[echo] / noise
             return snr if gain is None else np.divide(snr, gain, out=snr)
 
     def overall_snr(self, levels: np.ndarray, gain: np.ndarray | None) -> np.ndarray:
+        """The root mean square over the echoes."""
+        total = np.zeros(len(self._table), np.float32)
         with np.errstate(over="ignore"):
-            snr = self.snr(levels, gain)
-            return np.sqrt(np.einsum("ev,ev->v", snr, snr) / len(snr))
+            for echo in range(len(self.images)):
+                total += np.square(self.snr(echo, levels, gain))
+        return np.sqrt(total / len(self.images))
 
     def foreground(self, levels: np.ndarray, gain: np.ndarray | None) -> np.ndarray:
         """A mask on the grid. Blank voxels within tissue belong to it, so that they are reported as not fitted."""
@@ -63,7 +65,7 @@ class Baselines:
 
         threshold = LOWEST_SNR * (1 + 1 / np.sqrt(len(self._echoes)))
         # Tissue is brightest at the shortest echo time. Signal only at later ones has come in by motion.
-        first = self.snr(levels, gain)[np.argmin([self._protocol.te_ms[echo.volumes[0]] for echo in self._echoes])]
+        first = self.snr(int(np.argmin([self._protocol.te_ms[echo.volumes[0]] for echo in self._echoes])), levels, gain)
         above_noise = (self.overall_snr(levels, gain) > threshold) & ((first > threshold) | (first == 0))
         tissue = self._table.unflatten(above_noise & (self.brightness > _GHOST_LEVEL * self._bright))
         blank = self._table.unflatten(self.brightness == 0)

@@ -24,8 +24,7 @@ def saturated_voxels(table: VoxelTable, protocol: Protocol, inside: np.ndarray) 
     """Which rows have a b0 at the top of the scanner's range, where values pile up. Only rows `inside` count."""
     saturated = np.zeros(len(table), bool)
     for echo in find_echoes(protocol):
-        for volume in echo.b0s if len(echo.b0s) else echo.volumes[:1]:
-            image = table.data[:, volume]
+        for image in table.volumes(echo.b0s if len(echo.b0s) else echo.volumes[:1]):
             values = image[inside]
             top = np.fmax.reduce(values)
             at_top = np.count_nonzero(values == top)

@@ -7,6 +7,7 @@ import numpy as np
 
 from verdictmri.acquisition.protocol import Protocol
 from verdictmri.errors import InputError
+from verdictmri.large_arrays import copy_volumes
 from verdictmri.preprocess.dropouts import Dropout, find_dropouts, intact_volumes, without_dropouts
 from verdictmri.preprocess.foreground import LOWEST_SNR, Baselines
 from verdictmri.preprocess.labels import (
@@ -70,7 +71,7 @@ class Signals:
             baselines = Baselines(table, protocol, inside)
             # Neither a volume that dropped out nor its replacement has the noise of its shell.
             kept, stand_ins = intact_volumes(protocol, dropouts)
-            intact = VoxelTable(np.asarray(data[..., kept], order=table.order))
+            intact = VoxelTable(copy_volumes(data, kept))
             noise = measure_noise(intact, protocol.select(kept), baselines, sample[whole], inside, given)
             noise = noise.select(stand_ins)
         return cls(table, protocol, noise, baselines, saturated, names, dropouts)

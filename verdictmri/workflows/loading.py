@@ -10,6 +10,7 @@ from verdictmri.acquisition.protocol import Protocol
 from verdictmri.errors import InputError, listing
 from verdictmri.io.bids.discovery import Selection, resolved
 from verdictmri.io.bids.supplied_timings import ProtocolFile
+from verdictmri.large_arrays import copy_volumes, is_on_disk
 from verdictmri.runtime import allotted_cores, log
 from verdictmri.text import require_content
 from verdictmri.workflows.preparation import Inputs, prepare_scan
@@ -66,6 +67,8 @@ def load(
         log.info("Notice: %s", notice)
     signals, grid = prepared.assembled.signals, prepared.assembled.grid
     data = signals.table.unflatten(signals.table.data)
+    if is_on_disk(data):
+        data = copy_volumes(data, target=np.empty_like(data))
     data[signals.table.unflatten(signals.saturated)] = np.nan  # after motion correction they could not be recognised
     return LoadedScan(
         chosen[0].name, data, signals.protocol, grid.affine, tuple(grid.voxel_size.tolist()), prepared.mask

@@ -29,7 +29,9 @@ def tissue_of_interest(signals: Signals, mask: np.ndarray) -> np.ndarray:
     # An even disc reaches to twice its SD.
     radii = np.hypot(*((places - places.mean(axis=1, keepdims=True)) / (2 * places.std(axis=1, keepdims=True) + 0.5)))
     echo = next(n for n, echo in enumerate(find_echoes(signals.protocol)) if shell.volumes[0] in echo.volumes)
-    is_slow = table.data[rows, shell.volumes[0]] > np.exp(-_FAT * shell.b / 1000) * signals.baselines.images[echo, rows]
+    is_slow = (
+        table.mean(shell.volumes[:1])[rows] > np.exp(-_FAT * shell.b / 1000) * signals.baselines.images[echo, rows]
+    )
     chosen = np.zeros(len(table), bool)
     chosen[rows[(radii < _MIDDLE) & ~is_slow]] = True
     return table.unflatten(chosen) if chosen.sum() >= _FEWEST_VOXELS else mask
@@ -39,15 +41,17 @@ def best_b0_snr(signals: Signals, tissue: np.ndarray) -> float | None:
     """The median in the echo where it is highest. None for data without noise."""
     if not signals.noise.scatter.all():
         return None
-    snr = signals.baselines.snr(signals.noise.scatter, signals.noise.gain)
-    return float(np.median(snr[:, signals.table.flatten(tissue)], axis=1).max())
+    baselines, noise, inside = signals.baselines, signals.noise, signals.table.flatten(tissue)
+    echoes = range(len(baselines.images))
+    return max(float(np.median(baselines.snr(echo, noise.scatter, noise.gain)[inside])) for echo in echoes)
 
 
 def shell_table(signals: Signals, mask: np.ndarray) -> list[dict[str, Any]]:
     """Each shell, with the median SNR of the b0s that it is divided by, and of its own volumes, and its floor."""
     protocol, rows = signals.protocol, _some(signals.fittable(mask), len(signals.protocol))
     noise, b0_snr = signals.noise, np.full(len(protocol), np.nan)
-    for echo, values in zip(find_echoes(protocol), signals.baselines.snr(noise.scatter, noise.gain), strict=True):
+    for number, echo in enumerate(find_echoes(protocol)):
+        values = signals.baselines.snr(number, noise.scatter, noise.gain)
         b0_snr[echo.volumes] = np.median(values[rows]) if len(echo.b0s) else np.nan
     scatter = np.where(noise.scatter > 0, noise.scatter, np.nan)
     columns = {

@@ -96,11 +96,16 @@ def estimate_scatter(
     return sigma[protocol.series] / ratio
 
 
+def even_polynomials(directions: np.ndarray, order: int) -> np.ndarray:
+    """(directions, terms): a constant, and each product of `order` components. For unit vectors they span all lower."""
+    axes = np.array(list(combinations_with_replacement(range(3), order)), int)
+    return np.column_stack([np.ones(len(directions)), directions[:, axes].prod(axis=2)])
+
+
 def contrasts(directions: np.ndarray) -> tuple[np.ndarray, int]:
     """Orthonormal combinations of the volumes that cancel every even polynomial of the direction, and its order."""
     for order in (8, 6, 4, 2, 0):
-        terms = [directions[:, list(axes)].prod(axis=1) for axes in combinations_with_replacement(range(3), order)]
-        basis, strengths, _ = np.linalg.svd(np.stack([np.ones(len(directions)), *terms], axis=1))
+        basis, strengths, _ = np.linalg.svd(even_polynomials(directions, order))
         matrix = basis[:, (strengths > 1e-6 * strengths[0]).sum() :]
         if matrix.shape[1] >= len(directions) / 4:
             break

@@ -103,11 +103,7 @@ def _high_b(prepared: Prepared) -> Picture:
     """Windowed to the tissue of interest, since fat would be far brighter."""
     signals = prepared.assembled.signals
     shell = max(signals.protocol.shells, key=lambda shell: shell.b)
-    with np.errstate(invalid="ignore"):
-        mean = signals.table.data[:, shell.volumes[0]].copy()
-        for volume in shell.volumes[1:]:
-            mean += signals.table.data[:, volume]  # one at a time, since a shell can be half of the scan
-    mean = signals.table.unflatten(mean / len(shell.volumes))
+    mean = signals.table.unflatten(signals.table.mean(shell.volumes))
     return Picture(f"b = {shell.b:.0f} s/mm²", mean, prepared.assembled.grid, 1.2 * window_for(mean[prepared.tissue]))
 
 
