@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from verdictmri.acquisition.protocol import Protocol
 from verdictmri.devices import reproducible
 from verdictmri.errors import InputError
-from verdictmri.fitting.base import CompartmentFitter, Fitter, Source
+from verdictmri.fitting.base import CompartmentFitter, Fitter
 from verdictmri.fitting.choice import Learned, SourceCheck, Study, choose_learned, make_fitter
 from verdictmri.fitting.options import FitOptions
 from verdictmri.fitting.texture import fraction_texture
@@ -23,6 +23,7 @@ from verdictmri.models.signal_model import SignalModel
 from verdictmri.networks.self_supervision import Sample
 from verdictmri.networks.weights import Weights
 from verdictmri.preprocess.level import Maps, carried_moments, with_level
+from verdictmri.preprocess.measured import Measured
 from verdictmri.preprocess.signals import Signals
 from verdictmri.preprocess.spatial import Pooled
 from verdictmri.preprocess.suitability import require_suitable_signals
@@ -68,24 +69,18 @@ class Pipeline:
         require_suitable_signals(signals, rows, self.model)
         self._require_known_noise(signals)
         fitter, names = self.fitter(protocol), [name for name in self.options.maps(self.model) if name != "sigma"]
-        pool = partial(
-            Pooled,
-            signals,
-            rows,
-            np.asarray(1 if voxel_size is None else voxel_size),
-            self.model.is_log_linear,
-            threads,
-        )
+        measured, size = Measured(signals, rows), np.asarray(1 if voxel_size is None else voxel_size)
+        pool = partial(Pooled, measured, size, self.model.is_log_linear, threads)
         if self.options.spatial:
-            fitted = _with_texture(fitter, signals, rows, pool(), names, threads)
+            fitted = _with_texture(fitter, measured, pool(), names, threads)
         elif self.options.is_levelled(self.model) and voxel_size is not None:
             assert isinstance(fitter, CompartmentFitter)
-            fitted = fitter.fit(_as_measured(signals, rows), len(rows), [*names, *self.model.scalars], threads)
+            fitted = fitter.fit(measured, [*names, *self.model.scalars], threads)
             with reproducible():
-                _level(fitter, fitted, pool(carried_moments(self.model, fitted)), threads)
+                _level(fitter, fitted, pool(partial(carried_moments, self.model, fitted)), threads)
             fitted = {name: fitted[name] for name in names}
         else:
-            fitted = fitter.fit(_as_measured(signals, rows), len(rows), names, threads)
+            fitted = fitter.fit(measured, names, threads)
         fitted["sigma"] = np.where(np.isnan(fitted["chi2"]), np.nan, signals.noise.sigma_map(protocol, rows))
 
         if len(rows) < len(signals.table):
@@ -119,7 +114,7 @@ class Pipeline:
         unweighted = replace(stated, stated_bvals=np.where(in_doubt, 0, stated.stated_bvals))
         some, reference = _some(rows, len(stated)), Pipeline(FitOptions("nlls"), self.model)
         as_stated, as_zero = (
-            reference.fitter(protocol).fit(_as_measured(signals, some), len(some), ["chi2"], 1)["chi2"]
+            reference.fitter(protocol).fit(Measured(signals, some), ["chi2"], 1)["chi2"]
             for protocol in (stated, unweighted)
         )
         if np.nansum(np.log1p(as_zero) - np.log1p(as_stated)) >= 0:
@@ -131,20 +126,18 @@ class Pipeline:
         return unweighted
 
 
-def _with_texture(
-    fitter: Fitter, signals: Signals, rows: np.ndarray, pooled: Pooled, names: list[str], threads: int
-) -> Maps:
+def _with_texture(fitter: Fitter, own: Measured, pooled: Pooled, names: list[str], threads: int) -> Maps:
     """The maps of the pooled signal, with SDs that also cover how the fractions differ between the pooled voxels."""
-    model, own = fitter.model, _as_measured(signals, rows)
+    model = fitter.model
     if not isinstance(fitter, CompartmentFitter) or model.deviations[0] not in names:
-        return fitter.fit(pooled, len(rows), names, threads, own)
-    maps = fitter.fit(pooled, len(rows), [*names, *model.scalars], threads, own)
-    some = _some(np.flatnonzero(np.isfinite(maps["chi2"])), len(signals.protocol))
+        return fitter.fit(pooled, names, threads, own)
+    maps = fitter.fit(pooled, [*names, *model.scalars], threads, own)
+    some = _some(np.flatnonzero(np.isfinite(maps["chi2"])), len(fitter.protocol))
     values = {
         name: torch.from_numpy(maps[name][some]).to(fitter.like)
         for name in (*model.scalars, *["axis"] * model.has_axis)
     }
-    raw, levels = _as_measured(signals, rows[some])(slice(None))
+    raw, levels = Measured(own.signals, own.rows[some])(slice(None))
     with reproducible():
         for name, spread in fraction_texture(fitter, raw.to(fitter.like), levels.to(fitter.like), values).items():
             maps[f"{name}sd"] = np.hypot(maps[f"{name}sd"], np.float32(spread))
@@ -154,7 +147,7 @@ def _with_texture(
 def _level(fitter: CompartmentFitter, maps: Maps, pooled: Pooled, threads: int) -> None:
     """Take the prior's pull out of plain maps, in place. The misfit stays that of the voxel's own fit."""
     model, voxels = fitter.model, len(maps["chi2"])
-    of_pooled = fitter.fit(pooled, voxels, [name for name in (*model.free, *model.deviations) if name in maps], threads)
+    of_pooled = fitter.fit(pooled, [name for name in (*model.free, *model.deviations) if name in maps], threads)
 
     def level(chunk: slice) -> None:
         plain, smooth = ({name: values[chunk] for name, values in some.items()} for some in (maps, of_pooled))
@@ -180,7 +173,3 @@ def sample_voxels(model: SignalModel, signals: Signals, mask: np.ndarray) -> Sam
 
 def _some(rows: np.ndarray, volumes: int) -> np.ndarray:
     return np.random.default_rng(0).permutation(rows)[: min(_SAMPLE_VOXELS, _SAMPLE_VALUES // volumes)]
-
-
-def _as_measured(signals: Signals, rows: np.ndarray) -> Source:
-    return lambda chunk: (torch.from_numpy(signals.table.rows(rows[chunk])), signals.noise.at(rows[chunk]))

@@ -65,8 +65,10 @@ def in_background[Result](work: Callable[[], Result], threads: int) -> Callable[
     return future.result
 
 
-def chunks(count: int, size: int) -> list[slice]:
-    return [slice(start, min(start + size, count)) for start in range(0, count, size)]
+def chunks(whole: int | slice, size: int) -> list[slice]:
+    """Of a count, or of a slice with a start and a stop."""
+    first, end = (whole.start, whole.stop) if isinstance(whole, slice) else (0, whole)
+    return [slice(start, min(start + size, end)) for start in range(first, end, size)]
 
 
 @contextmanager

@@ -70,9 +70,8 @@ class AmicoFitter(CompartmentFitter):
             values[compartment.fraction] = own.sum(0) / total
             for name, of_atoms in grid.items():
                 # An empty compartment gets the middle of the range.
-                values[name] = ((of_atoms[: len(own), None] * own).sum(0) + 1e-30 * of_atoms.mean()) / (
-                    own.sum(0) + 1e-30
-                )
+                weighted = (of_atoms[: len(own), None] * own).sum(0)
+                values[name] = (weighted + 1e-30 * of_atoms.mean()) / (own.sum(0) + 1e-30)
         return {name: value.to(self.like.dtype) for name, value in values.items()}
 
 

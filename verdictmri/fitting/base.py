@@ -1,8 +1,9 @@
 """What every fitter is, and the loop that feeds it voxels."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from operator import itemgetter
+from typing import Protocol as Interface
 
 import numpy as np
 import torch
@@ -20,11 +21,17 @@ from verdictmri.models.shell_summary import ShellSummary
 from verdictmri.models.signal_model import SignalModel
 from verdictmri.runtime import chunks, in_threads, progress
 
-# Gives some voxels' raw signals, and their noise.
-Source = Callable[[slice], tuple[Tensor, NoiseLevels]]
-
 _MODEST_CHANGE = 0.1  # of a parameter's range
-_FEWEST_TO_FUSE = 30_000  # voxels; fewer are done before their code is ready
+
+
+class Source(Interface):
+    def __len__(self) -> int: ...
+
+    def slabs(self) -> Iterator[slice]:
+        """All voxels, a range at a time. Only those of the latest range can be asked for."""
+
+    def __call__(self, chunk: slice) -> tuple[Tensor, NoiseLevels]:
+        """These voxels' raw signals, and their noise."""
 
 
 class Fitter(ABC):
@@ -50,14 +57,15 @@ class Fitter(ABC):
         return max(1, elements_at_a_time(self.like.device, 2**19, 2**25) // max(len(self.protocol), 64))
 
     def fit(
-        self, source: Source, voxels: int, names: Sequence[str], nprocs: int, judged: Source | None = None
+        self, source: Source, names: Sequence[str], nprocs: int, judged: Source | None = None
     ) -> dict[str, np.ndarray]:
         """These maps over all voxels of the source, NaN where a fit gave no finite result.
 
         If the source is pooled, the misfit is that to the voxels' own signals, `judged`.
         """
+        voxels = len(source)
         maps = {name: np.empty((voxels, 3) if name == "axis" else voxels, np.float32) for name in names}
-        self.fused.is_on = self.like.device.type == "cpu" and voxels >= _FEWEST_TO_FUSE
+        self.fused.expect(voxels if self.like.device.type == "cpu" else 0)
 
         @torch.inference_mode()
         def fit_chunk(chunk: slice) -> int:
@@ -66,16 +74,17 @@ class Fitter(ABC):
             if judged:
                 raw, levels = judged(chunk)
                 values |= self.misfit_to(values, raw.to(self.like), levels.to(self.like))
-            failed = ~usable.cpu().numpy()
+            failed = np.flatnonzero(~usable.cpu().numpy())
             for name, target in maps.items():
                 target[chunk] = values[name].cpu().numpy()
                 target[chunk][failed] = np.nan
-            return len(failed)
+            return len(usable)
 
         threads = nprocs if self.like.device.type == "cpu" else 1
         with reproducible(), progress(f"Fitting {self.model.name}", voxels) as advance:
-            for count in in_threads(fit_chunk, chunks(voxels, self.chunk_size()), threads):
-                advance(count)
+            for slab in source.slabs():
+                for count in in_threads(fit_chunk, chunks(slab, self.chunk_size()), threads):
+                    advance(count)
         return maps
 
 

@@ -115,9 +115,8 @@ def _align_all(
             labels = echo_labels(one.protocol)
             b0s = np.flatnonzero(one.protocol.is_b0 & (labels == labels[one.protocol.is_b0].min()))
             table = VoxelTable(data[number])
-            pictures[number] = Picture(
-                table.unflatten(table.mean(b0s)), one.image.grid, sigma[number] / np.sqrt(len(b0s))
-            )
+            mean = table.unflatten(table.mean(b0s))
+            pictures[number] = Picture(mean, one.image.grid, sigma[number] / np.sqrt(len(b0s)))
 
     def align_one(number: int) -> Alignment:
         if number not in pictures:

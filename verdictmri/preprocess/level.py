@@ -15,13 +15,10 @@ Maps = dict[str, np.ndarray]
 _FEW_VOXELS = 4  # the pooled estimate of so few is hardly better than a plain one, so it counts half
 
 
-def carried_moments(model: SignalModel, plain: Maps) -> np.ndarray:
+def carried_moments(model: SignalModel, plain: Maps, chunk: slice) -> np.ndarray:
     """What is averaged along with the signal: each plain estimate, its square and its cube: (voxels, 3 × free)."""
-    moments = np.empty((3, len(model.free), len(plain[model.free[0]])), np.float32)
-    np.stack([plain[name] for name in model.free], out=moments[0])
-    for power in (1, 2):
-        np.multiply(moments[power - 1], moments[0], out=moments[power])
-    return moments.reshape(3 * len(model.free), -1).T
+    values = np.stack([plain[name][chunk] for name in model.free])
+    return np.concatenate([values, values * values, values * values * values]).T
 
 
 def with_level(model: SignalModel, plain: Maps, pooled: Maps, local_moments: np.ndarray, counts: np.ndarray) -> Maps:

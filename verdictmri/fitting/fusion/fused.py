@@ -13,14 +13,20 @@ from verdictmri.fitting.fusion.planning import WIDTH, Plan
 from verdictmri.fitting.fusion.recording import Recording, StandIn
 from verdictmri.runtime import log
 
+FEWEST_VOXELS = 30_000  # fewer are done before their code is ready
+
 
 class Fusion:
-    """Keeps the code of the functions that it has called. Until it `is_on`, it only calls them."""
+    """Keeps the code of the functions that it has called. Unless it `is_on`, it only calls them."""
 
-    def __init__(self) -> None:
-        self.is_on = False
+    def __init__(self, voxels: int = 0) -> None:
+        self.expect(voxels)
         self._programs: dict[Any, _Program | None] = {}
         self._lock = Lock()
+
+    def expect(self, voxels: int) -> None:
+        """So many in all, on the CPU."""
+        self.is_on = voxels >= FEWEST_VOXELS
 
     def __call__[Result](self, function: Callable[..., Result], *arguments: Any) -> Result:
         """`function(*arguments)`, to within rounding.

@@ -110,18 +110,18 @@ class ScipyLeastSquares(LeastSquares):
         return 32
 
     def fit(
-        self, source: Source, voxels: int, names: Sequence[str], nprocs: int, judged: Source | None = None
+        self, source: Source, names: Sequence[str], nprocs: int, judged: Source | None = None
     ) -> dict[str, np.ndarray]:
         # A Dask worker is a daemon, which may start no process.
-        if nprocs == 1 or voxels <= self.chunk_size() or current_process().daemon:
-            return super().fit(source, voxels, names, 1, judged)
+        if nprocs == 1 or len(source) <= self.chunk_size() or current_process().daemon:
+            return super().fit(source, names, 1, judged)
         # Unlike the standard library's pools, loky does not need a `__main__` guard in the user's script.
         from loky import ProcessPoolExecutor
 
         with ProcessPoolExecutor(nprocs, env={"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}) as pool:
             self._run = lambda *call: pool.submit(*call).result()
             try:
-                return super().fit(source, voxels, names, nprocs, judged)
+                return super().fit(source, names, nprocs, judged)
             finally:
                 del self._run
 
