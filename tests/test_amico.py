@@ -8,7 +8,7 @@ from oracle import BRAIN, PROSTATE, RADII, amico_weights, measure, protocol_of, 
 
 import verdictmri
 from verdictmri.fitting.amico import NonnegativeRidge
-from verdictmri.fitting.fusion.fused import Fusion
+from verdictmri.fusion.fused import Fusion
 
 JITTERED = PROSTATE * np.where(np.arange(7) == 0, np.random.default_rng(0).uniform(0.99, 1.01, (20, 1)), 1)
 

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from verdictmri.acquisition.protocol import Protocol
 from verdictmri.fitting.base import CompartmentFitter
-from verdictmri.fitting.fusion.fused import Fusion
 from verdictmri.fitting.small_systems import solve_positive
+from verdictmri.fusion.fused import Fusion
 from verdictmri.models.equation import SignalEquation, Values
 from verdictmri.models.normalisation import Voxels
 from verdictmri.models.parameters import RADIUS

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from verdictmri.acquisition.protocol import Protocol
 from verdictmri.devices import elements_at_a_time, reproducible
-from verdictmri.fitting.fusion.fused import Fusion
 from verdictmri.fitting.misfit import Misfit, goodness_of_fit, has_dropouts, highest_explained_misfit
+from verdictmri.fusion.fused import Fusion
 from verdictmri.models.equation import SignalEquation, Values, derived_maps
 from verdictmri.models.noise import NoiseLevels
 from verdictmri.models.normalisation import Normaliser, Voxels

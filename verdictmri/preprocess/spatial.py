@@ -15,7 +15,7 @@ from torch.nn.functional import embedding, embedding_bag
 from verdictmri.acquisition.echoes import echo_labels
 from verdictmri.acquisition.protocol import DIRECTIONS_FOR_AN_AXIS, Protocol
 from verdictmri.devices import reproducible
-from verdictmri.fitting.fusion.fused import Fusion
+from verdictmri.fusion.fused import Fusion
 from verdictmri.models.axes import quadratic_terms
 from verdictmri.models.noise import NoiseLevels
 from verdictmri.preprocess.measured import Measured

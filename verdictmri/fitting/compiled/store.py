@@ -12,7 +12,7 @@ import numba
 from numba.core.types.function_type import CompileResultWAP
 
 from verdictmri.atomic import replace_bytes
-from verdictmri.fitting.compiled.code_folder import COMPILING, code_folder
+from verdictmri.fusion.code_folder import COMPILING, code_folder
 
 
 def compile_function(function: Callable[..., Any], signature: Any) -> Any:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from verdictmri.fitting.fusion.planning import WIDTH, Plan
-from verdictmri.fitting.fusion.recording import Recording, StandIn
+from verdictmri.fusion.planning import WIDTH, Plan
+from verdictmri.fusion.recording import Recording, StandIn
 from verdictmri.runtime import log
 
 FEWEST_VOXELS = 30_000  # fewer are done before their code is ready
@@ -53,7 +53,7 @@ class Fusion:
 
 class _Program:
     def __init__(self, function: Callable[[list[Tensor]], Any], tensors: list[Tensor]) -> None:
-        from verdictmri.fitting.fusion.machine_code import machine_code
+        from verdictmri.fusion.machine_code import machine_code
 
         recording = Recording()
         # Only outside inference mode does torch break its larger operations down.

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from verdictmri.fitting.fusion.operations import (
+from verdictmri.fusion.operations import (
     COMPARISONS,
     ELEMENTWISE,
     FILLINGS,

@@ -10,9 +10,9 @@ from typing import Any
 
 from llvmlite import ir
 
-from verdictmri.fitting.compiled.vectors import Vector, spread
-from verdictmri.fitting.fusion.operations import COMPARISONS, ELEMENTWISE, REDUCTIONS
-from verdictmri.fitting.fusion.planning import WIDTH, Constants, Earlier, Line, Loop, Rows, block_size
+from verdictmri.fusion.operations import COMPARISONS, ELEMENTWISE, REDUCTIONS
+from verdictmri.fusion.planning import WIDTH, Constants, Earlier, Line, Loop, Rows, block_size
+from verdictmri.fusion.vectors import Vector, spread
 
 _INTEGER, _ADDRESS = ir.IntType(64), ir.PointerType()
 _AHEAD = 4 * WIDTH  # voxels, which are fetched from memory before they are needed

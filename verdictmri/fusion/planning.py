@@ -9,8 +9,8 @@ from typing import NamedTuple, TypeGuard
 
 import numpy as np
 
-from verdictmri.fitting.fusion.operations import REDUCTIONS
-from verdictmri.fitting.fusion.recording import Operand, Recording, Step
+from verdictmri.fusion.operations import REDUCTIONS
+from verdictmri.fusion.recording import Operand, Recording, Step
 
 WIDTH = 16
 BLOCK = 6  # the results of a matrix product whose sums fill a processor's registers

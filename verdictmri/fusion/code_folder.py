@@ -22,11 +22,12 @@ def code_folder() -> Path:
 def _folder(cache: Path) -> Path:
     """In the cache or, if that cannot be written, among the temporary files.
 
-    What is in it gets executed, so it is this user's alone. It is named after the solver's source, since Numba notices
-    a change only in the file of the function that it compiles.
+    What is in it gets executed, so it is this user's alone. It is named after the source of all compiled code, since
+    Numba notices a change only in the file of the function that it compiles.
     """
     user = os.geteuid() if hasattr(os, "geteuid") else getpass.getuser()
-    sources = sorted(Path(__file__).parent.parent.glob("*/*.py"))
+    package = Path(__file__).parent.parent
+    sources = sorted([*package.glob("fusion/*.py"), *package.glob("fitting/*/*.py")])
     name = f"verdictmri-code-{user}-{sha256(b''.join(map(Path.read_bytes, sources))).hexdigest()[:12]}"
     for parent in (cache, Path(tempfile.gettempdir())):
         with suppress(OSError):

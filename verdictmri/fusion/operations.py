@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from verdictmri.fitting.compiled.vectors import Vector
+    from verdictmri.fusion.vectors import Vector
 
 
 def _clamp(x: "Vector", low: "Vector | None" = None, high: "Vector | None" = None) -> "Vector":

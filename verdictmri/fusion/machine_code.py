@@ -10,8 +10,8 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from verdictmri.atomic import replace_bytes
-from verdictmri.fitting.compiled.code_folder import COMPILING, code_folder
-from verdictmri.fitting.fusion.planning import Loop
+from verdictmri.fusion.code_folder import COMPILING, code_folder
+from verdictmri.fusion.planning import Loop
 
 # ctypes releases the interpreter lock for the call.
 _SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_int64, *[ctypes.c_void_p] * 3)
@@ -42,7 +42,7 @@ def machine_code(loops: list[Loop]) -> Callable[..., None]:
 
 
 def _compiled(loops: list[Loop], machine: Any) -> bytes:
-    from verdictmri.fitting.fusion.emission import emit
+    from verdictmri.fusion.emission import emit
 
     module = llvm.parse_assembly(emit(loops))
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
