@@ -9,6 +9,7 @@ from oracle import BRAIN, PROSTATE, attenuation, measure, protocol_of, random_ti
 import verdictmri
 from verdictmri.models.choice import load_model
 from verdictmri.networks.checkpoints import Checkpoint
+from verdictmri.networks.gradients import by_autograd
 from verdictmri.networks.loop import optimise
 from verdictmri.networks.plans import Plan, warm_restarts
 from verdictmri.simulation.paper_targets import PaperTargets
@@ -46,7 +47,7 @@ def test_early_stopping_keeps_the_best_weights():
         return torch.tensor(next(losses))
 
     plan = Plan(6, 1, 2, lambda _: 0.1, 0, (0.9, 0.99), None, patience=3)
-    curve = optimise(module, lambda _: module(torch.ones(1)).sum(), validate, 2, plan, 0, "test")
+    curve = optimise(module, by_autograd(module, lambda _: module(torch.ones(1))), validate, 2, plan, 0, "test")
     assert len(curve) == 5
     assert module.bias.item() == seen[1] != seen[4]
 

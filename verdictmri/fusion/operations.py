@@ -13,7 +13,12 @@ def _clamp(x: "Vector", low: "Vector | None" = None, high: "Vector | None" = Non
     return x if high is None else x.at_most(high)
 
 
-# Each takes the arguments of the operation. All are vectors of one type, but for the settings of `pow`.
+def _silu_backward(slope: "Vector", x: "Vector") -> "Vector":
+    sigmoid = 1 / (1 + (-x).exp())
+    return slope * sigmoid * (1 + x * (1 - sigmoid))
+
+
+# Each takes the arguments of the operation, as vectors of one type.
 ELEMENTWISE: dict[str, Callable[..., "Vector"]] = {
     "_to_copy": lambda x: x,
     "add": lambda a, b, alpha=None: a + (b if alpha is None else alpha * b),
@@ -41,6 +46,8 @@ ELEMENTWISE: dict[str, Callable[..., "Vector"]] = {
     "silu": lambda x: x / (1 + (-x).exp()),
     "elu": lambda x: x.choose(">", 0, x, x.exp() - 1),
     "relu": lambda x: x.at_least(0),
+    "silu_backward": _silu_backward,
+    "threshold_backward": lambda slope, x, threshold: x.choose("<=", threshold, 0, slope),
     "clamp": _clamp,
     "clamp_min": _clamp,
     "clamp_max": lambda x, high: x.at_most(high),
@@ -48,11 +55,12 @@ ELEMENTWISE: dict[str, Callable[..., "Vector"]] = {
     "minimum": lambda a, b: b.choose("!=", b, b, a.at_most(b)),
     "where": lambda condition, a, b: condition.choose("!=", 0, a, b),
     "bitwise_and": lambda a, b: a * b,
+    "logical_and": lambda a, b: a * b,
     "bitwise_or": lambda a, b: a.at_least(b),
     "bitwise_not": lambda x: 1 - x,
 }
 COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
-POWERS = {2: "square", 3: "cube"}
+POWERS = {1: "_to_copy", 2: "square", 3: "cube"}
 
 # What joins two values, and the value to start from.
 REDUCTIONS = {

@@ -54,6 +54,7 @@ class Plan:
 
     def __init__(self, recording: Recording) -> None:
         self.tables: list[np.ndarray] = []
+        self.weights: list[np.ndarray] = []  # those of the tables that hold the products' weights and offsets
         self.size = _row_bytes(is_double=True)  # the first row takes results that are not wanted
         steps = recording.steps
         self._step_of = np.repeat(np.arange(len(steps)), [len(step.results) for step in steps])
@@ -128,7 +129,9 @@ class Plan:
     def _operands(self, step: Step, group: list[int]) -> tuple[Rows | Constants | Earlier | float | None, ...]:
         dtype = np.float64 if step.is_double else np.float32
         if step.operation == "product":
-            return tuple(Constants(self._table(table)) for table in self._blocks(step, dtype))
+            tables = self._blocks(step, dtype)
+            self.weights += tables[1::2]
+            return tuple(Constants(self._table(table)) for table in tables)
         found: list[Rows | Constants | Earlier | float | None] = []
         for operand in step.operands:
             if not isinstance(operand, np.ndarray):
@@ -148,7 +151,7 @@ class Plan:
         return Rows(int(addresses[0]), strides.pop() if strides else 0, is_double)
 
     def _table(self, values: np.ndarray) -> int:
-        self.tables.append(np.ascontiguousarray(values))
+        self.tables.append(values)
         return len(self.tables) - 1
 
     def _blocks(self, step: Step, dtype: type) -> list[np.ndarray]:

@@ -53,7 +53,7 @@ class Recording:
         shape = np.broadcast_shapes(*(one.shape for one in tensors))
         # As in torch, a single constant does not widen the type.
         dtype = dtype or reduce(torch.promote_types, (one.dtype for one in tensors if one.ndim))
-        is_logic = operation.startswith(("bitwise", "_to_copy")) or (operation == "mul" and len(tensors) == 2)
+        is_logic = operation.startswith(("bitwise", "logical", "_to_copy")) or (operation, len(tensors)) == ("mul", 2)
         if not (dtype.is_floating_point or is_logic):
             dtype = torch.float32
         if dtype == torch.float64 and operation in ("exp", "log", "sigmoid", "silu", "elu"):

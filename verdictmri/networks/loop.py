@@ -1,17 +1,19 @@
 """The training loop of every network. The number of steps is fixed, so a seed decides the weights."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim.adam import adam
 
 from verdictmri.devices import overriding
 from verdictmri.errors import InputError
 from verdictmri.networks.checkpoints import Checkpoint, Round, State
+from verdictmri.networks.gradients import Gradients
 from verdictmri.networks.plans import Plan
 from verdictmri.runtime import log, progress
 
@@ -32,9 +34,42 @@ def seeded(device: torch.device, *seeds: int) -> Iterator[None]:
         yield
 
 
+class _Adam:
+    """Around torch's function. Its class takes seconds to load, and starts any GPU even to train on the CPU."""
+
+    def __init__(self, parameters: list[nn.Parameter], plan: Plan, saved: dict[int, dict[str, Tensor]]) -> None:
+        self._parameters, self._plan, self.moments = parameters, plan, {}
+        for number, own in enumerate(parameters):
+            fresh = {"exp_avg": torch.zeros_like(own), "exp_avg_sq": torch.zeros_like(own), "step": own.new_zeros(())}
+            moments = fresh | saved.get(number, {})
+            self.moments[number] = {name: value.to(own.device) for name, value in moments.items()}
+
+    @torch.no_grad()
+    def step(self, gradients: Sequence[Tensor | None], rate: float) -> None:
+        used, plan = {n: gradient for n, gradient in enumerate(gradients) if gradient is not None}, self._plan
+        means, squares, steps = ([self.moments[n][name] for n in used] for name in ("exp_avg", "exp_avg_sq", "step"))
+        adam(
+            [self._parameters[n] for n in used],
+            [gradient.contiguous() for gradient in used.values()],
+            means,
+            squares,
+            [],
+            steps,
+            fused=True,
+            decoupled_weight_decay=plan.decoupled,
+            amsgrad=False,
+            beta1=plan.betas[0],
+            beta2=plan.betas[1],
+            lr=rate,
+            weight_decay=plan.weight_decay,
+            eps=1e-8,
+            maximize=False,
+        )
+
+
 def optimise(
     module: nn.Module,
-    batch_loss: Callable[[Tensor], Tensor],
+    batch_gradients: Gradients,
     validation_loss: Callable[[], Tensor],
     samples: int,
     plan: Plan,
@@ -43,21 +78,13 @@ def optimise(
     checkpoint: Checkpoint | None = None,
 ) -> list[Round]:
     """Train the module in place on batches of the numbers below `samples`, and return its learning curve."""
-    device = next(module.parameters()).device
-    optimiser = torch.optim.Adam(
-        module.parameters(),
-        betas=plan.betas,
-        weight_decay=plan.weight_decay,
-        decoupled_weight_decay=plan.decoupled,
-        fused=True,
-    )
-    state = State([], module.state_dict(), {}, {})
+    parameters = list(module.parameters())
+    device, state = parameters[0].device, State([], module.state_dict(), {}, {})
     if checkpoint and (saved := checkpoint.load()):
         state = saved
         module.load_state_dict(state.weights)
-        optimiser.load_state_dict(optimiser.state_dict() | {"state": state.moments})
         log.info("%s: resuming after round %d of %d", title, len(state.curve), plan.rounds)
-    curve, best = state.curve, state.best
+    curve, best, optimiser = state.curve, state.best, _Adam(parameters, plan, state.moments)
 
     def since_best() -> int:
         return len(curve) - 1 - int(np.argmin([entry.validation_loss for entry in curve])) if curve else 0
@@ -72,11 +99,9 @@ def optimise(
                 order = torch.randperm(max(samples, drawn), device=device)[:drawn] % samples
                 for step, batch in enumerate(order.view(-1, plan.batch)):
                     rate = plan.learning_rate(len(curve) + (step + 0.5) / plan.steps_per_round)
-                    optimiser.param_groups[0]["lr"] = rate
-                    optimiser.zero_grad()
-                    (loss := batch_loss(batch)).backward()
-                    optimiser.step()
-                    total += loss.detach()
+                    loss, gradients = batch_gradients(batch)
+                    optimiser.step(gradients, rate)
+                    total += loss
                     advance(1)
             module.eval()
             with torch.no_grad():
@@ -88,7 +113,7 @@ def optimise(
             if plan.patience and not since_best():
                 best = deepcopy(module.state_dict())
             if checkpoint:
-                checkpoint.save(State(curve, module.state_dict(), optimiser.state_dict()["state"], best))
+                checkpoint.save(State(curve, module.state_dict(), optimiser.moments, best))
     if best:
         module.load_state_dict(best)
     module.eval().requires_grad_(False)

@@ -17,6 +17,7 @@ from verdictmri.models.normalisation import Voxels
 from verdictmri.models.signal_model import SignalModel
 from verdictmri.networks.architectures.ivim_net import OUTPUTS, IvimNet
 from verdictmri.networks.checkpoints import Round
+from verdictmri.networks.gradients import by_autograd
 from verdictmri.networks.identity import ProtocolIdentity
 from verdictmri.networks.loop import optimise, seeded
 from verdictmri.networks.network import Network
@@ -91,7 +92,8 @@ def train_on_study(
 
         with overriding(torch.backends.cudnn, "enabled", False):  # whose recurrent layers have no gradient in that mode
             title = f"Training {recipe.network} on the study"
-            curve = optimise(network, batch_loss, validation_loss, count - int(share * count), plan, recipe.seed, title)
+            gradients = by_autograd(network, batch_loss)
+            curve = optimise(network, gradients, validation_loss, count - int(share * count), plan, recipe.seed, title)
     return network.cpu(), curve
 
 

@@ -1,12 +1,13 @@
 """Supervised training on simulated signals."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from verdictmri.acquisition.protocol import Protocol
 from verdictmri.devices import reproducible
@@ -16,10 +17,11 @@ from verdictmri.models.signal_model import SignalModel
 from verdictmri.networks.architectures.base import body_class
 from verdictmri.networks.checkpoints import Checkpoint, Round
 from verdictmri.networks.features import FEATURES_VERSION, Features
+from verdictmri.networks.gradients import Gradients, as_fused_code, by_autograd
 from verdictmri.networks.identity import ProtocolIdentity
 from verdictmri.networks.loop import optimise, seeded
 from verdictmri.networks.network import Network
-from verdictmri.networks.plans import HELD_OUT_SHARE, network_settings, plan_for, quick_plan, sample_count
+from verdictmri.networks.plans import HELD_OUT_SHARE, Plan, network_settings, plan_for, quick_plan, sample_count
 from verdictmri.networks.recipe import Recipe
 from verdictmri.networks.regressor import Regressor
 from verdictmri.runtime import chunks
@@ -33,6 +35,7 @@ _TURN_RADIANS = 0.06  # the largest standard deviation, per axis, of the turn gi
 # each batch is disturbed, by up to these standard deviations: in units of S0, and in units of each input's own spread.
 _DISTURBED_SHARE, _DISTURBANCE_IN_S0, _DISTURBANCE_IN_SPREAD = 0.2, 0.1, 0.35
 _SPREAD_STEPS = 3000
+_FEWEST_STEPS_TO_FUSE = 500
 _MAX_VALUES = 2**30  # samples × features
 
 
@@ -130,15 +133,17 @@ def _fit_regressor(
     sizes = _disturbance_sizes(regressor, plan.batch * disturbed)
     validated = slice(min(held_out, plan.validated or held_out))
 
-    def batch_loss(batch: Tensor) -> Tensor:
+    gradients = _gradients(regressor, regressor.body.loss, plan, regressor.body.is_plain_dense, inputs, targets)
+
+    def of_batch(batch: Tensor) -> Any:
         batch = batch + held_out
-        return regressor.body.loss(_disturb(inputs.index_select(0, batch), sizes), targets[batch])
+        return gradients(_disturb(inputs.index_select(0, batch), sizes), targets.index_select(0, batch))
 
     def validation_loss() -> Tensor:
         return (regressor.standardised(inputs[validated]) - targets[validated]).square().mean()
 
     title = f"Training {recipe.network}"
-    curve = optimise(regressor, batch_loss, validation_loss, samples - held_out, plan, recipe.seed, title, checkpoint)
+    curve = optimise(regressor, of_batch, validation_loss, samples - held_out, plan, recipe.seed, title, checkpoint)
     return regressor, curve
 
 
@@ -151,13 +156,28 @@ def _fit_spread(network: Network, inputs: Tensor, truth: Values) -> None:
     network.spread_scale.copy_(errors.square().mean(0).sqrt())
     squares = (errors / network.spread_scale).square()
 
-    def loss(rows: Tensor | slice) -> Tensor:
-        log_spread = network.log_spread(evidence[rows])
-        return (log_spread + squares[rows] * (-2 * log_spread).exp() / 2).mean()
+    def loss(evidence: Tensor, squares: Tensor) -> Tensor:
+        log_spread = network.log_spread(evidence)
+        return (log_spread + squares * (-2 * log_spread).exp() / 2).mean(1)
 
     plan = quick_plan(min(_SPREAD_STEPS, seen // 10), batch=512, peak=1e-2)
-    optimise(network.spread, loss, lambda: loss(slice(seen, seen + 4000)), seen, plan, network.recipe.seed, "Its SD")
+    gradients = _gradients(network.spread, loss, plan, True, evidence, squares)
+    optimise(
+        network.spread,
+        lambda batch: gradients(evidence.index_select(0, batch), squares.index_select(0, batch)),
+        lambda: loss(evidence[seen:][:4000], squares[seen:][:4000]).mean(),
+        seen,
+        plan,
+        network.recipe.seed,
+        "Its SD",
+    )
     network.spread_scale.mul_((squares[seen:] * (-2 * network.log_spread(evidence[seen:])).exp()).mean(0).sqrt())
+
+
+def _gradients(module: nn.Module, loss: Callable[..., Tensor], plan: Plan, is_dense: bool, *data: Tensor) -> Gradients:
+    if is_dense and data[0].is_cpu and plan.rounds * plan.steps_per_round >= _FEWEST_STEPS_TO_FUSE:
+        return as_fused_code(module, loss, *(part[: plan.batch] for part in data))
+    return by_autograd(module, loss)
 
 
 def _disturbance_sizes(regressor: Regressor, count: int) -> Tensor:

@@ -30,9 +30,11 @@ class Body(nn.Module):
     """Built as `Body(inputs, outputs, **settings)`, where the defaults of the settings are the paper's."""
 
     tuning: ClassVar[Tuning]
+    is_plain_dense: ClassVar[bool] = False  # only linear layers and activations, which `gradients.as_fused_code` needs
 
     def loss(self, inputs: Tensor, targets: Tensor) -> Tensor:
-        return nn.functional.mse_loss(self(inputs), targets)
+        """Each sample's, or their mean."""
+        return (self(inputs) - targets).square().mean(1)
 
 
 def body_class(architecture: str) -> type[Body]:

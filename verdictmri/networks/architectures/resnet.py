@@ -7,6 +7,7 @@ from verdictmri.networks.architectures.base import ACTIVATIONS, Body, Tuning, pe
 
 class ResNet(Body):
     tuning = Tuning({"width": 64, "activation": "silu"}, steps=12_000)
+    is_plain_dense = True
 
     def __init__(self, inputs: int, outputs: int, width: int = 150, blocks: int = 2, activation: str = "relu") -> None:
         super().__init__()
