@@ -11,7 +11,8 @@ from verdictmri.devices import choose_device
 from verdictmri.models.choice import ModelChoice
 from verdictmri.networks.architectures.resnet import ResNet
 from verdictmri.networks.recipe import Recipe
-from verdictmri.networks.training import train, training_set
+from verdictmri.networks.training import train
+from verdictmri.networks.training_set import training_set
 
 CASES = {"brain153": BRAIN, "another brain protocol": OTHER_BRAIN_PROTOCOL, "prostate20": PROSTATE}
 

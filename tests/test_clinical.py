@@ -12,7 +12,7 @@ from test_networks import STORED
 
 import verdictmri
 from verdictmri import InputError, Protocol
-from verdictmri.models.noise import add_noise, expected_magnitude, without_floor
+from verdictmri.models.noise import expected_magnitude, with_noise, without_floor
 
 # fic, radius, fvasc, S0 and T2 of a benign gland, a lesion, muscle, urine and bone.
 TISSUES = np.array(
@@ -70,7 +70,8 @@ def test_the_expected_magnitude_is_the_rician_mean_and_can_be_undone():
 
 def test_training_noise_has_the_moments_of_averaged_magnitudes():
     signal = torch.tensor([0.0, 1.0, 5.0]).expand(40_000, 3)
-    found = add_noise(signal, torch.tensor(0.25), torch.tensor(1.0), torch.Generator().manual_seed(0))
+    draws = torch.randn(2, *signal.shape, generator=torch.Generator().manual_seed(0))
+    found = with_noise(signal, torch.tensor(0.25), torch.tensor(1.0), *draws)
     noise = np.random.default_rng(0).normal(size=(2, 16, 40_000, 3))
     averaged = np.hypot(signal.numpy() + noise[0], noise[1]).mean(axis=0)
     np.testing.assert_allclose(found.mean(0), averaged.mean(0), rtol=0.005)

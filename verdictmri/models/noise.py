@@ -42,16 +42,20 @@ class NoiseLevels(NamedTuple):
 
 def add_rician_noise(signal: Tensor, sigma: Tensor | float, generator: torch.Generator) -> Tensor:
     real, imaginary = torch.randn(2, *signal.shape, generator=generator, dtype=signal.dtype, device=signal.device)
-    return real.mul_(sigma).add_(signal).square_().add_(imaginary.mul_(sigma).square_()).sqrt_()
+    return _magnitude(signal, real.mul_(sigma), imaginary.mul_(sigma))
 
 
-def add_noise(signal: Tensor, scatter: Tensor, floor: Tensor, generator: torch.Generator) -> Tensor:
-    """With the mean and the variance of averaged magnitudes. A floor of 0 gives Gaussian noise."""
+def with_noise(signal: Tensor, scatter: Tensor, floor: Tensor, real: Tensor, imaginary: Tensor) -> Tensor:
+    """From two standard normal draws, with the mean and variance of averaged magnitudes. No floor gives Gaussian."""
     level = torch.where(floor > 0, floor, scatter).clamp_min(1e-9)
     mean = expected_magnitude(signal, level)
-    averaged = mean + (add_rician_noise(signal, level, generator) - mean) * (scatter / level)
-    gaussian = torch.randn(signal.shape, generator=generator, dtype=signal.dtype, device=signal.device)
-    return torch.where(floor > 0, averaged, signal + scatter * gaussian)
+    averaged = mean + (_magnitude(signal, level * real, level * imaginary) - mean) * (scatter / level)
+    return torch.where(floor > 0, averaged, signal + scatter * real)
+
+
+def _magnitude(signal: Tensor, real: Tensor, imaginary: Tensor) -> Tensor:
+    """It overwrites the noise."""
+    return real.add_(signal).square_().add_(imaginary.square_()).sqrt_()
 
 
 def expected_magnitude(signal: Value, floor: Value) -> Value:

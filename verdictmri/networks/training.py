@@ -1,11 +1,9 @@
 """Supervised training on simulated signals."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -16,7 +14,7 @@ from verdictmri.models.equation import Values
 from verdictmri.models.signal_model import SignalModel
 from verdictmri.networks.architectures.base import body_class
 from verdictmri.networks.checkpoints import Checkpoint, Round
-from verdictmri.networks.features import FEATURES_VERSION, Features
+from verdictmri.networks.features import FEATURES_VERSION
 from verdictmri.networks.gradients import Gradients, as_fused_code, by_autograd
 from verdictmri.networks.identity import ProtocolIdentity
 from verdictmri.networks.loop import optimise, seeded
@@ -24,13 +22,12 @@ from verdictmri.networks.network import Network
 from verdictmri.networks.plans import HELD_OUT_SHARE, Plan, network_settings, plan_for, quick_plan, sample_count
 from verdictmri.networks.recipe import Recipe
 from verdictmri.networks.regressor import Regressor
+from verdictmri.networks.training_set import training_set
 from verdictmri.runtime import chunks
 from verdictmri.simulation.paper_targets import PaperTargets
-from verdictmri.simulation.priors import sample_parameters
-from verdictmri.simulation.training_signals import paper_signals, simulate_voxels
+from verdictmri.simulation.training_signals import paper_signals
 
-_SAMPLES_PER_POSE = 2048
-_TURN_RADIANS = 0.06  # the largest standard deviation, per axis, of the turn given to each direction
+_SAMPLES_AT_A_TIME = 8192
 # Real tissue is not exactly the model, and a network that never saw such signals answers wildly to them. So a fifth of
 # each batch is disturbed, by up to these standard deviations: in units of S0, and in units of each input's own spread.
 _DISTURBED_SHARE, _DISTURBANCE_IN_S0, _DISTURBANCE_IN_SPREAD = 0.2, 0.1, 0.35
@@ -86,30 +83,9 @@ def train_on_paper_data(
         generator = torch.Generator(device).manual_seed(recipe.seed)
         truth = targets.sample(samples, generator)
         signals = truth.new_empty(samples, len(protocol))
-        for chunk in chunks(samples, 4 * _SAMPLES_PER_POSE):
+        for chunk in chunks(samples, _SAMPLES_AT_A_TIME):
             signals[chunk] = paper_signals(model, protocol, targets.values(truth[chunk]), snr, generator)
         return _fit_regressor(signals, truth, recipe, checkpoint, disturbed=False)
-
-
-def training_set(
-    model: SignalModel, identity: ProtocolIdentity, samples: int, generator: torch.Generator, paper_prior: bool = False
-) -> tuple[Tensor, Values]:
-    """Features and true parameters of simulated voxels, over the variants of a protocol that share a network."""
-    layouts = [identity.protocol(series_per_shell) for series_per_shell in (False, not model.fits_s0)]
-    random = np.random.default_rng(generator.initial_seed())
-    values = sample_parameters(model, samples, generator)
-    if paper_prior:
-        scalars = PaperTargets(model, with_angles=False)
-        values |= scalars.values(scalars.sample(samples, generator))
-    features = []
-    for pose, chunk in enumerate(chunks(samples, min(_SAMPLES_PER_POSE, samples // 10))):
-        protocol = layouts[pose % 2]
-        if model.has_axis:
-            turned = protocol.bvecs + random.normal(0, random.uniform(0, _TURN_RADIANS), protocol.bvecs.shape)
-            protocol = replace(protocol, bvecs=turned / np.linalg.norm(turned, axis=1, keepdims=True))
-        voxels, weighted = simulate_voxels(model, protocol, {k: v[chunk] for k, v in values.items()}, generator)
-        features.append(Features(model, weighted, voxels.signal)(voxels)[0])
-    return torch.cat(features), values
 
 
 def _checked_count(recipe: Recipe, volumes: int, features: int) -> int:

@@ -26,7 +26,7 @@ from verdictmri.pipeline import Pipeline
 from verdictmri.runtime import progress
 from verdictmri.simulation.paper_targets import PaperTargets
 from verdictmri.simulation.priors import sample_parameters
-from verdictmri.simulation.training_signals import paper_signals, simulate_voxels
+from verdictmri.simulation.training_signals import paper_signals, voxels_at_snr
 from verdictmri.stats.comparison import Entry
 
 TREND_SNRS = (10.0, 20.0, 50.0, 100.0)
@@ -64,7 +64,7 @@ class Contest:
 
     def _simulate(self, values: Values, snr: float, generator: torch.Generator) -> TestSet:
         if not self.paper:
-            return TestSet(simulate_voxels(self.model, self.protocol, values, generator, snr)[0])
+            return TestSet(voxels_at_snr(self.model, self.protocol, values, generator, snr))
         signals = paper_signals(self.model, self.protocol, values, snr, generator)
         with_exact_b0s = torch.where(torch.from_numpy(self.protocol.is_b0 & (not self.model.fits_s0)), 1, signals)
         sigma = NoiseLevels(signals.new_full((1, len(self.protocol)), 1 / snr))
