@@ -14,7 +14,7 @@ from verdictmri.acquisition.protocol import Protocol
 from verdictmri.errors import InputError
 from verdictmri.models.choice import describe_model, described_model
 from verdictmri.models.signal_model import SignalModel
-from verdictmri.networks.architectures.base import complete_settings
+from verdictmri.networks.architectures.base import complete_settings, without_weights
 from verdictmri.networks.identity import ProtocolIdentity
 from verdictmri.networks.network import Network
 from verdictmri.networks.recipe import Recipe
@@ -109,7 +109,7 @@ def _network(description: dict[str, Any], tensors: dict[str, torch.Tensor]) -> N
     identity, recipe = ProtocolIdentity.from_json(description["Protocol"]), Recipe(**description["Recipe"])
     settings = complete_settings(recipe.architecture, description["Settings"])
     features, inputs = tensors["regressor.whitening"].shape
-    with torch.device("meta"):
+    with without_weights():
         regressor = Regressor(recipe.architecture, settings, features, inputs, len(tensors["regressor.target_mean"]))
         network = Network(
             model, identity, recipe, regressor, description.get("Sources"), description.get("KnowsFloor", False)

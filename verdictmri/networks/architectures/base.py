@@ -1,6 +1,7 @@
 """What every architecture is, and the layers that several share."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib import import_module
 from inspect import signature
 from itertools import pairwise
@@ -8,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from verdictmri.errors import InputError
 from verdictmri.networks.recipe import ARCHITECTURES, SCAN_TRAINED
@@ -37,6 +39,19 @@ class Body(nn.Module):
         return (self(inputs) - targets).square().mean(1)
 
 
+class _NoInitialValues(TorchFunctionMode):
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_filling = getattr(function, "__module__", None) == nn.init.__name__
+        return kwargs["tensor"] if is_filling else function(*args, **kwargs or {})
+
+
+@contextmanager
+def without_weights() -> Iterator[None]:
+    """Layers made here have only shapes. They are not even given initial values, for which torch would load SymPy."""
+    with torch.device("meta"), _NoInitialValues():
+        yield
+
+
 def body_class(architecture: str) -> type[Body]:
     module = "ivim_net" if architecture in SCAN_TRAINED else architecture
     return getattr(import_module(f"{__package__}.{module}"), (ARCHITECTURES | SCAN_TRAINED)[architecture])
@@ -55,7 +70,7 @@ def complete_settings(architecture: str, given: dict[str, Any]) -> dict[str, Any
             minimum = 1 if wanted is int else 0
             if wanted in (int, float) and not minimum <= settings[name] <= MAX_SIZE:
                 raise ValueError(f"{name} must be {minimum} to {MAX_SIZE}")
-        with torch.device("meta"):
+        with without_weights():
             if sum(weight.numel() for weight in kind(64, 8, **settings).parameters()) > MAX_WEIGHTS:
                 raise ValueError(f"it would have more than {MAX_WEIGHTS:,} weights")
     except (ValueError, KeyError, AssertionError) as error:
