@@ -55,7 +55,8 @@ class VoxelTable:
         return total
 
     def flatten(self, image: np.ndarray) -> np.ndarray:
-        return image.ravel(order=self.order)
+        """A value for each row; or several, if the image has more axes than the grid."""
+        return image.reshape(len(self), *image.shape[len(self.grid) :], order=self.order)
 
     def unflatten(self, per_voxel: np.ndarray) -> np.ndarray:
         return per_voxel.reshape(self.grid + per_voxel.shape[1:], order=self.order)

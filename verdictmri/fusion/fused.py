@@ -1,8 +1,10 @@
 """Calling a function of many voxels as fused code where that pays, and as it is elsewhere."""
 
 from collections.abc import Callable
+from inspect import ismethod
 from threading import Lock
 from typing import Any
+from weakref import WeakMethod, ref
 
 from torch.utils._pytree import tree_flatten
 
@@ -37,7 +39,9 @@ class Fusion:
         tensors, layout = distinct_tensors(leaves)
         if not self.is_on or isinstance(tensors[0], StandIn) or (voxels := max(map(len, tensors))) < WIDTH:
             return function(*arguments)
-        key = function, repr(structure), layout, tuple((tensor.shape[1:], tensor.dtype) for tensor in tensors)
+        # Weakly, since the function's owner holds this object, and its arrays should go as soon as it is done.
+        known_as = WeakMethod(function) if ismethod(function) else ref(function)
+        key = known_as, repr(structure), layout, tuple((tensor.shape[1:], tensor.dtype) for tensor in tensors)
         with self._lock:
             if key not in self._programs:
                 try:

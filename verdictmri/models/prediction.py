@@ -6,14 +6,17 @@ from dataclasses import replace
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
+from torch import Tensor
 
 from verdictmri.acquisition.echoes import find_echoes
 from verdictmri.acquisition.protocol import Protocol
 from verdictmri.errors import InputError, listing
-from verdictmri.models.equation import SignalEquation
+from verdictmri.large_arrays import new_volumes, release
+from verdictmri.models.equation import SignalEquation, Values
 from verdictmri.models.scaling import Scaling
 from verdictmri.models.signal_model import SignalModel
 from verdictmri.runtime import chunks
+from verdictmri.voxel_table import VoxelTable
 
 _VALUES_AT_A_TIME = 2**19
 
@@ -22,11 +25,7 @@ def predicted_signal(model: SignalModel, protocol: Protocol, maps: Mapping[str, 
     """S/S0 as float32, (..., volumes). It is 0 where all maps are, as outside a mask."""
     values, shape = _values(model, maps)
     is_empty = ~np.any([np.reshape(one != 0, (len(one), -1)).any(axis=1) for one in values.values()], axis=0)
-    unmapped = [name for name in model.fractions if name not in values]
-    values |= dict.fromkeys(
-        unmapped, 1 - sum((values[name] for name in model.fractions if name in values), 0 * is_empty)
-    )
-    values = {name: one[~is_empty].astype(np.float32) for name, one in values.items()}
+    values = {name: one[~is_empty].astype(np.float32) for name, one in _with_all_fractions(model, values).items()}
     equation = SignalEquation(_covering(model, values), protocol, torch.zeros(()))
     signal, rows = np.zeros((len(is_empty), len(protocol)), np.float32), np.flatnonzero(~is_empty)
     for chunk in chunks(len(rows), max(1, _VALUES_AT_A_TIME // len(protocol))):
@@ -34,29 +33,60 @@ def predicted_signal(model: SignalModel, protocol: Protocol, maps: Mapping[str, 
     return signal.reshape(*shape, len(protocol))
 
 
-def predicted_images(
-    model: SignalModel, protocol: Protocol, maps: Mapping[str, np.ndarray], measured: np.ndarray
-) -> np.ndarray:
-    """The same in the units of the images `measured`, (..., volumes), and without their noise floor."""
-    signal = predicted_signal(model, protocol, maps)
-    if model.needs_one_gain:
-        return signal * maps["s0"][..., None]
-    echoes = Scaling.of(model, protocol).echoes if model.fits_s0 and not model.is_log_linear else find_echoes(protocol)
-    echoes = [echo for echo in echoes if len(echo.b0s)]
-    if model.is_log_linear:
-        echoes.sort(key=lambda echo: np.nan_to_num(protocol.te_ms[echo.b0s[0]]))
-    with np.errstate(invalid="ignore", divide="ignore"):
-        scales = [measured[..., echo.b0s].mean(axis=-1) / signal[..., echo.b0s].mean(axis=-1) for echo in echoes]
-        if model.fits_s0:
+class PredictedImages:
+    """The signal in the units of the measured images, and without their noise floor."""
+
+    def __init__(self, model: SignalModel, protocol: Protocol, maps: Mapping[str, np.ndarray]) -> None:
+        """`maps` have a value, or an axis, for each row of the images. They must be within the model's bounds."""
+        self._model = model
+        self._maps = {name: maps[name] for name in (*model.bounds, "s0", "axis") if name in maps}
+        self._equation = SignalEquation(model, protocol, torch.zeros(()))
+        is_scaled = model.fits_s0 and not model.is_log_linear
+        echoes = Scaling.of(model, protocol).echoes if is_scaled else find_echoes(protocol)
+        self._echoes = [] if model.needs_one_gain else [echo for echo in echoes if len(echo.b0s)]
+        if model.is_log_linear:
+            self._echoes.sort(key=lambda echo: np.nan_to_num(protocol.te_ms[echo.b0s[0]]))
+        self._echo_of = torch.full((len(protocol),), len(self._echoes))
+        for number, echo in enumerate(self._echoes):
+            self._echo_of[[*echo.b0s, *echo.volumes]] = number
+
+    def values_at(self, rows: np.ndarray) -> Values:
+        """For `__call__`."""
+        own = {name: one[rows] for name, one in self._maps.items()}
+        values = _with_all_fractions(self._model, _values(self._model, own)[0])
+        values |= {"s0": own["s0"]} if self._model.fits_s0 else {}
+        return {name: torch.from_numpy(one.astype(np.float32)) for name, one in values.items()}
+
+    def __call__(self, values: Values, measured: Tensor) -> Tensor:
+        """Both are (voxels, volumes)."""
+        signal = self._equation(values).T
+        scales = [measured.T[echo.b0s].mean(0) / signal[echo.b0s].mean(0) for echo in self._echoes]
+        if self._model.fits_s0:
             # S0 is that of the first echo. The others stand to it as their b0s do.
-            scales = [maps["s0"] * scale / scales[0] for scale in scales]
-    of_volume = {
-        volume: scale for echo, scale in zip(echoes, scales, strict=True) for volume in (*echo.b0s, *echo.volumes)
-    }
-    for volume in range(len(protocol)):
-        scale = of_volume.get(volume, maps["s0"] if model.fits_s0 else np.nan)
-        signal[..., volume] *= np.where(signal[..., volume] == 0, 0, scale)
-    return signal
+            scales = [values["s0"] * scale / scales[0] for scale in scales]
+        without_b0 = values["s0"] if self._model.fits_s0 else torch.nan * signal[0]
+        return (signal * torch.stack([*scales, without_b0]).index_select(0, self._echo_of)).T
+
+
+def predicted_images(
+    model: SignalModel, protocol: Protocol, maps: Mapping[str, np.ndarray], table: VoxelTable, mask: np.ndarray
+) -> np.ndarray:
+    """On the grid, (..., volumes), and 0 outside the mask. The table must be in Fortran's order."""
+    predict = PredictedImages(model, protocol, {name: table.flatten(image) for name, image in maps.items()})
+    images, inside = VoxelTable(new_volumes((*table.grid, len(protocol)))), table.flatten(mask)
+    for chunk in chunks(len(table), max(1, 8 * _VALUES_AT_A_TIME // len(protocol))):
+        images.data[chunk] = 0
+        if len(rows := chunk.start + np.flatnonzero(inside[chunk])):
+            images.data[rows] = predict(predict.values_at(rows), torch.from_numpy(table.rows(rows))).numpy()
+        release(images.data)
+    return images.unflatten(images.data)
+
+
+def _with_all_fractions(model: SignalModel, values: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """One that has no map follows from the others."""
+    given = sum(values[name] for name in model.fractions if name in values)
+    rest = np.broadcast_to(1 - given, len(next(iter(values.values()))))
+    return dict.fromkeys(model.fractions, rest) | values
 
 
 def _values(model: SignalModel, maps: Mapping[str, ArrayLike]) -> tuple[dict[str, np.ndarray], tuple[int, ...]]:

@@ -7,15 +7,18 @@ from typing import Any
 
 import numpy as np
 
+from verdictmri.runtime import chunks
+
 _LEAST_STEPS = 300  # over a map's display range, which gives three digits
 _MOST_CODE = 2**16 - 1
 _MOST_DROPPED_BITS = 3
+_VALUES_AT_A_TIME = 2**16
 
 
 def packed(content: np.ndarray) -> str:
     """Noisy images have few repeats, so runs and a Huffman code do as well as a search for them, and faster."""
     packer = zlib.compressobj(1, strategy=zlib.Z_RLE)
-    return base64.b64encode(packer.compress(content.tobytes()) + packer.flush()).decode()
+    return base64.b64encode(packer.compress(np.ascontiguousarray(content).data) + packer.flush()).decode()
 
 
 def step_for(display: tuple[float, float]) -> float:
@@ -25,10 +28,13 @@ def step_for(display: tuple[float, float]) -> float:
 
 def packed_values(values: np.ndarray, step: float) -> dict[str, Any]:
     """Each is (code + offset) × step, and code 0 is NaN. All low bytes come before all high ones, which pack well."""
-    steps = np.rint(values / np.float32(step))
-    offset = int(max(np.fmin.reduce(steps, axis=None, initial=0), -_MOST_CODE // 4)) - 1
-    codes = np.nan_to_num((steps - offset).clip(1, _MOST_CODE), nan=0).astype("<u2")
-    return {"step": step, "offset": offset, "codes": packed(codes.ravel().view(np.uint8).reshape(-1, 2).T)}
+    values = values.ravel()
+    lowest = np.rint(np.fmin.reduce(values, initial=0) / np.float32(step))
+    offset, planes = int(max(lowest, -_MOST_CODE // 4)) - 1, np.empty((2, len(values)), np.uint8)
+    for part in chunks(len(values), _VALUES_AT_A_TIME):
+        codes = np.fmax((np.rint(values[part] / np.float32(step)) - offset).clip(1, _MOST_CODE), 0)
+        planes[:, part] = codes.astype("<u2").view(np.uint8).reshape(-1, 2).T
+    return {"step": step, "offset": offset, "codes": packed(planes)}
 
 
 def packed_picture(values: np.ndarray, top: float, most_bytes: float = np.inf) -> dict[str, Any]:

@@ -52,7 +52,7 @@ class Images:
 
 
 def scan_page(model: SignalModel, images: Images, threads: int, **facts: Any) -> bytes:
-    """`facts` are the text and tables that scan.html asks for."""
+    """`facts` are the text and tables that scan.html asks for. The shells' signals are overwritten, to save memory."""
     grid, panels = images.grid, _panels(model, images, facts["sidecar"]["NotDetermined"])
     inside = np.flatnonzero(images.mask.ravel("F"))
     jobs: dict[str, Callable[[], Any]] = {}
@@ -68,9 +68,12 @@ def scan_page(model: SignalModel, images: Images, threads: int, **facts: Any) ->
         add_map(f"_axis{along}", np.abs(images.maps["axis"][..., along]), 0.04)
     if "unexplained" in images.maps:
         add_map("unexplained", images.maps["unexplained"], 1)
-    measured = (images.shells.measured.clip(-0.5, 2) / _SIGNAL_STEP).round() * _SIGNAL_STEP
+    measured, misfit = images.shells.measured, images.shells.fitted
+    for own, gap in zip(measured, misfit, strict=True):
+        own[:] = (own.clip(-0.5, 2) / _SIGNAL_STEP).round() * _SIGNAL_STEP
+        gap[:] = (gap - own).clip(-2, 2)
     jobs["_measured"] = partial(packed_values, measured, _SIGNAL_STEP)
-    jobs["_misfit"] = lambda: packed_values((images.shells.fitted - measured).clip(-2, 2), _SIGNAL_STEP)
+    jobs["_misfit"] = partial(packed_values, misfit, _SIGNAL_STEP)
     layers = dict(zip(jobs, in_threads(lambda job: job(), list(jobs.values()), threads), strict=True))
 
     pictures = {"highb": _picture(images.high_b, images, np.inf)}

@@ -108,7 +108,7 @@ def fit_scan(scan: Scan, inputs: Inputs, out: Path, options: FitOptions, overwri
         scan_report(scan, prepared, model, options, maps, sidecar, Review(regions, tissue, checks)) if report else b""
     )
     if options.predicted:
-        maps["predicted"] = predicted_images(model, fitted.protocol, maps, signals.table.unflatten(signals.table.data))
+        maps["predicted"] = predicted_images(model, fitted.protocol, maps, signals.table, prepared.mask)
     with results.locked() as scratch:
         # Another job may have written these files meanwhile.
         if overwrite or not is_finished():
