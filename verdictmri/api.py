@@ -10,7 +10,6 @@ from numpy.typing import ArrayLike
 
 from verdictmri.acquisition.echoes import as_one_echo_if_divided, lacks_b0s_by_unknown_te
 from verdictmri.acquisition.protocol import Protocol
-from verdictmri.devices import reproducible
 from verdictmri.errors import InputError, listing
 from verdictmri.fitting.choice import with_network_of_weights
 from verdictmri.fitting.options import FitOptions
@@ -130,14 +129,13 @@ def fit(
         protocol = as_one_echo_if_divided(protocol, data[..., protocol.is_b0])
     # Before the signals are blamed for what the protocol lacks.
     require_support(protocol, options.physics.model_for(protocol))
-    with reproducible():
-        prepared = Signals.of(
-            data,
-            protocol,
-            GivenNoise(noise.sigma, levels if is_image else None, noise.floor),
-            None if mask is None else inside,
-            is_image=is_spatial,
-        )
+    prepared = Signals.of(
+        data,
+        protocol,
+        GivenNoise(noise.sigma, levels if is_image else None, noise.floor),
+        None if mask is None else inside,
+        is_image=is_spatial,
+    )
     for volume, slices, _ in prepared.dropouts:
         log.warning(
             "Notice: volume %d dropped out in slice %s (from 0), and is left out there.", volume, listing(slices)

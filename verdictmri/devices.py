@@ -2,15 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache
-from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
 import torch
 
 from verdictmri.errors import InputError
-from verdictmri.runtime import log
+from verdictmri.runtime import log, one_blas_thread
 
 _BYTES_PER_ELEMENT = 400  # of a chunk of voxels × volumes: an allowance for a fitter's arrays, with room to spare
 
@@ -74,12 +71,6 @@ def full_precision() -> Iterator[None]:
         yield
 
 
-@cache
-def _thread_pools() -> Any:
-    """Finding them takes milliseconds. numpy's, the one that matters, is loaded with torch."""
-    return import_module("threadpoolctl").ThreadpoolController()
-
-
 @contextmanager
 def reproducible() -> Iterator[None]:
     """Compute in full precision, and each array operation on one thread, so that results do not depend on the cores."""
@@ -88,9 +79,7 @@ def reproducible() -> Iterator[None]:
     before = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        with full_precision(), ExitStack() as stack:
-            if find_spec("threadpoolctl"):  # the numerical core also runs on a GPU machine with only torch and scipy
-                stack.enter_context(_thread_pools().limit(limits=1, user_api="blas"))
+        with full_precision(), one_blas_thread():
             yield
     finally:
         torch.set_num_threads(before)

@@ -6,8 +6,11 @@ import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
 
 log = logging.getLogger("verdictmri")
 
@@ -41,6 +44,21 @@ def without_garbage_collection() -> Iterator[None]:
     finally:
         if was_on:
             gc.enable()
+
+
+@cache
+def _thread_pools() -> Any:
+    """Finding them takes milliseconds. numpy's is the one that matters."""
+    import_module("numpy")
+    return import_module("threadpoolctl").ThreadpoolController()
+
+
+@contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """Results then do not depend on the cores, and small matrices are done sooner."""
+    # The numerical core also runs on a GPU machine with only torch and scipy.
+    with _thread_pools().limit(limits=1, user_api="blas") if find_spec("threadpoolctl") else nullcontext():
+        yield
 
 
 def in_threads[Item, Result](work: Callable[[Item], Result], items: Sequence[Item], threads: int) -> Iterator[Result]:

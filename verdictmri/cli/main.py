@@ -3,6 +3,7 @@
 import atexit
 import gc
 import logging
+import sys
 from pathlib import Path
 from textwrap import indent
 from typing import Any
@@ -33,6 +34,7 @@ class _Application(click.Group):
         """As a program. The libraries' objects all last, and looking for garbage among them takes half a second."""
         gc.set_threshold(200_000)
         atexit.register(gc.freeze)
+        sys.setswitchinterval(1e-4)  # or a thread that reads would wait 5 ms for each block while another imports
         return super().__call__(*args, **kwargs)
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:

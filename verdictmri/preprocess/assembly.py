@@ -1,7 +1,7 @@
 """From a scan's files to one array on the grid of its first series, with the series aligned."""
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -30,24 +30,43 @@ class Assembled:
     alignments: "list[Alignment]"  # one per series; none if motion was not looked for
 
 
-def assemble(
-    scan: Scan, given: GivenNoise, options: NoiseOptions, correct_motion: bool, threads: int, mask: np.ndarray | None
-) -> Assembled:
+class Volumes(NamedTuple):
+    """A scan as it was read."""
+
+    data: np.ndarray  # (x, y, z, volumes) on the grid of the first series; still empty for a series on another
+    slots: list[np.ndarray]  # each series' part of that
+    natives: list[np.ndarray]  # each series on its own grid
+    on_grid: list[bool]
+
+
+def read_volumes(scan: Scan, threads: int) -> Volumes:
     grid, protocol = scan.series[0].image.grid, scan.protocol
     if np.prod(grid.shape, dtype=float) * len(protocol) > MAX_VALUES:
         raise InputError(f"{len(protocol)} volumes of shape {grid.shape} are above the limit of {MAX_VALUES:,} values.")
     data = new_volumes((*grid.shape, len(protocol)))
     slots = np.split(data, np.cumsum([len(series.protocol) for series in scan.series])[:-1], axis=3)
     on_grid = [series.image.grid.matches(grid) for series in scan.series]
-    numbers = range(len(scan.series))
 
     def read(number: int) -> np.ndarray:
         return scan.series[number].image.read(scan.series[number].volumes, slots[number] if on_grid[number] else None)
 
-    names = [f"{one.files.image}, volume {volume} (from 0)" for one in scan.series for volume in one.volumes]
-    largest_first = sorted(numbers, key=lambda number: -slots[number].shape[3])
+    largest_first = sorted(range(len(slots)), key=lambda number: -slots[number].shape[3])
     found = dict(zip(largest_first, in_threads(read, largest_first, threads), strict=True))
-    natives = [found[number] for number in numbers]
+    return Volumes(data, slots, [found[number] for number in range(len(slots))], on_grid)
+
+
+def assemble(
+    scan: Scan,
+    volumes: Volumes,
+    given: GivenNoise,
+    options: NoiseOptions,
+    correct_motion: bool,
+    threads: int,
+    mask: np.ndarray | None,
+) -> Assembled:
+    grid, protocol, numbers = scan.series[0].image.grid, scan.protocol, range(len(scan.series))
+    data, slots, natives, on_grid = volumes
+    names = [f"{one.files.image}, volume {volume} (from 0)" for one in scan.series for volume in one.volumes]
 
     def place(number: int, matrix: np.ndarray, nearest: bool = False) -> None:
         from verdictmri.preprocess.registration import resample

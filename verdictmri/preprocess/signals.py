@@ -17,6 +17,7 @@ from verdictmri.preprocess.labels import (
     saturated_voxels,
 )
 from verdictmri.preprocess.noise.scan_noise import GivenNoise, ScanNoise, measure_noise
+from verdictmri.runtime import one_blas_thread
 from verdictmri.voxel_table import VoxelTable
 
 
@@ -32,6 +33,7 @@ class Signals:
     lowest_snr: float = LOWEST_SNR  # of the voxels that are fitted
 
     @classmethod
+    @one_blas_thread()
     def of(
         cls,
         data: np.ndarray,

@@ -18,7 +18,7 @@ from verdictmri.models.choice import ModelChoice
 from verdictmri.models.requirements import require_support
 from verdictmri.models.scaling import Scaling, in_b_range, log_linear_groups
 from verdictmri.models.signal_model import SignalModel
-from verdictmri.preprocess.assembly import Assembled, assemble
+from verdictmri.preprocess.assembly import Assembled, Volumes, assemble, read_volumes
 from verdictmri.preprocess.noise.given import NoiseOptions
 from verdictmri.preprocess.noise.scan_noise import GivenNoise
 from verdictmri.preprocess.signals import Signals
@@ -118,10 +118,16 @@ class Prepared:
     notices: list[str]
 
 
-def prepare_scan(scan: Scan, inputs: Inputs, threads: int, may_be_all_noise: bool = False) -> Prepared:
-    """With `may_be_all_noise`, images in which nothing stands out of the noise are taken as they are."""
+def prepare_scan(
+    scan: Scan, inputs: Inputs, threads: int, may_be_all_noise: bool = False, volumes: Volumes | None = None
+) -> Prepared:
+    """With `may_be_all_noise`, images in which nothing stands out of the noise are taken as they are.
+
+    `volumes` are the scan's, if they have been read already.
+    """
     given = read_mask(mask_file(scan, inputs.mask), scan.series[0].image.grid) if inputs.mask else None
-    assembled = assemble(scan, _given_noise(scan, inputs.noise), inputs.noise, inputs.correct_motion, threads, given)
+    noise, volumes = _given_noise(scan, inputs.noise), volumes or read_volumes(scan, threads)
+    assembled = assemble(scan, volumes, noise, inputs.noise, inputs.correct_motion, threads, given)
     signals = assembled.signals
     mask = signals.foreground() if given is None else given
     notices = []

@@ -1,12 +1,10 @@
-"""Fitting a dataset, here or on a cluster."""
+"""Fitting a dataset, here or on a cluster. What needs torch is imported late, while the first scan is read."""
 
 from pathlib import Path
 
-from verdictmri.devices import choose_device
 from verdictmri.fitting.options import FitOptions
 from verdictmri.io.derivatives import require_usable_output
 from verdictmri.workflows.fit.job import Job, Summary
-from verdictmri.workflows.fit.study import retire_outdated
 from verdictmri.workflows.preparation import Inputs
 
 
@@ -20,6 +18,8 @@ def fit_dataset(
 ) -> Summary:
     require_usable_output(out, inputs.selection.root)
     if options.device != "auto" and not scheduler:
+        from verdictmri.devices import choose_device
+
         choose_device(options.device)
     if options.weights:
         from verdictmri.fitting.choice import with_network_of_weights
@@ -35,5 +35,7 @@ def fit_dataset(
     for part in parts:
         summary.add(part)
     if overwrite and summary.fitted:
+        from verdictmri.workflows.fit.study import retire_outdated
+
         retire_outdated(out, inputs.selection.root)
     return summary

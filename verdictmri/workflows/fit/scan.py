@@ -21,7 +21,7 @@ from verdictmri.io.texture import texture
 from verdictmri.models import builtin
 from verdictmri.models.choice import describe_model
 from verdictmri.models.signal_model import SignalModel
-from verdictmri.preprocess.assembly import motion_table
+from verdictmri.preprocess.assembly import motion_table, read_volumes
 from verdictmri.runtime import allotted_cores, in_background, log
 from verdictmri.text import read_json
 from verdictmri.version import __version__
@@ -73,15 +73,18 @@ def fit_scan(scan: Scan, inputs: Inputs, out: Path, options: FitOptions, overwri
                 return False
     size = f"{len(scan.protocol)} volumes in {len(scan.series)} series"
     log.info("%s: fitting %s with %s (%s)", scan.name, model.name, options.label, size)
-    prepared = prepare_scan(scan, inputs, threads, may_be_all_noise=model.is_log_linear)
-    fingerprint()  # now, so that it is of the files that were read
-    for notice in scan_notices(scan, model) + prepared.notices:
-        log.info("Notice: %s", notice)
-
+    volumes = in_background(partial(read_volumes, scan, threads), threads)
+    # These load torch, which takes as long as reading a brain.
     from verdictmri.models.prediction import predicted_images
     from verdictmri.pipeline import Pipeline
     from verdictmri.workflows.fit.report import Review, scan_report
     from verdictmri.workflows.fit.study import study_samples
+
+    prepared = prepare_scan(scan, inputs, threads, may_be_all_noise=model.is_log_linear, volumes=volumes())
+    del volumes  # it holds any series that lay on another grid
+    fingerprint()  # now, so that it is of the files that were read
+    for notice in scan_notices(scan, model) + prepared.notices:
+        log.info("Notice: %s", notice)
 
     signals, grid = prepared.assembled.signals, prepared.assembled.grid
     kept = out / (NETWORKS if options.method == "dl" else PRIORS)
