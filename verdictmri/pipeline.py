@@ -1,6 +1,7 @@
 """From a scan's signals to its maps: the one path that the API, the commands and the benchmarks all take."""
 
-from dataclasses import dataclass, replace
+import threading
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -16,6 +17,8 @@ from verdictmri.fitting.base import CompartmentFitter, Fitter
 from verdictmri.fitting.choice import Learned, SourceCheck, Study, choose_learned, make_fitter
 from verdictmri.fitting.options import FitOptions
 from verdictmri.fitting.texture import fraction_texture
+from verdictmri.fusion.fused import FEWEST_VOXELS
+from verdictmri.models.choice import ModelChoice
 from verdictmri.models.equation import cellularity
 from verdictmri.models.normalisation import Normaliser
 from verdictmri.models.requirements import require_support
@@ -31,6 +34,8 @@ from verdictmri.runtime import allotted_cores, chunks, in_threads, log
 
 _SAMPLE_VOXELS, _SAMPLE_VALUES = 20_000, 4_000_000
 _LEVELLED_AT_A_TIME = 2**15
+_FITTERS_KEPT = 2  # one for the maps, and one for the report's ADC
+_of_thread = threading.local()
 
 
 class Fitted(NamedTuple):
@@ -62,13 +67,26 @@ class Pipeline:
     def fitter(self, protocol: Protocol) -> Fitter:
         return make_fitter(self.options, self.model, protocol, self.learned)
 
+    def _fitter_for(self, protocol: Protocol, voxels: int) -> Fitter:
+        """A thread keeps its latest fitters with their fused code, which a cohort's next scan needs again."""
+        if voxels < FEWEST_VOXELS:
+            return self.fitter(protocol)
+        recent = vars(_of_thread).setdefault("fitters", [])
+        columns = [getattr(protocol, column.name).tobytes() for column in fields(protocol)]
+        settings = replace(self.options, physics=ModelChoice(), nprocs=None)  # the model holds all of the physics
+        key = settings, self.model, columns, self.learned and self.learned.sha256
+        fitter = next((fitter for known, fitter in recent if known == key), None) or self.fitter(protocol)
+        recent[:] = [*(pair for pair in recent if pair[1] is not fitter), (key, fitter)][-_FITTERS_KEPT:]
+        return fitter
+
     def run(self, signals: Signals, mask: np.ndarray, voxel_size: ArrayLike | None = None) -> Fitted:
         """`mask` has the shape of the grid. `voxel_size` is in mm; without it, the axes need not be space."""
         rows, threads = signals.fittable(mask), self.options.nprocs or allotted_cores()
         protocol = self._with_b0s_as_acquired(signals, rows)
         require_suitable_signals(signals, rows, self.model)
         self._require_known_noise(signals)
-        fitter, names = self.fitter(protocol), [name for name in self.options.maps(self.model) if name != "sigma"]
+        fitter = self._fitter_for(protocol, len(rows))
+        names = [name for name in self.options.maps(self.model) if name != "sigma"]
         measured, size = Measured(signals, rows), np.asarray(1 if voxel_size is None else voxel_size)
         pool = partial(Pooled, measured, size, self.model.is_log_linear, threads)
         if self.options.spatial:

@@ -1,6 +1,6 @@
 """An array of shape (..., volumes), seen as one row per voxel without copying it."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from typing import Literal
 
 import numpy as np
@@ -36,23 +36,23 @@ class VoxelTable:
             release(self.data)
         return found.T
 
-    def volumes(self, numbers: Iterable[int]) -> Iterator[np.ndarray]:
+    def volumes(self, numbers: np.ndarray) -> Iterator[np.ndarray]:
         """Each of these as one value for each row. They must not be changed."""
         if self.order == "C":
-            yield from self.data.take(list(numbers), axis=1).T  # in one pass through memory
+            yield from self.data.take(numbers, axis=1).T.copy()  # in one pass through memory
             return
         for number in numbers:
             yield self.data[:, number]
             release(self.data)
 
-    def mean(self, numbers: Sequence[int] | np.ndarray) -> np.ndarray:
-        """Of these volumes, as float32."""
-        total = np.zeros(len(self), np.float32)
+    def means(self, *groups: np.ndarray) -> np.ndarray:
+        """Of each group of volumes: float32, (groups, rows)."""
+        totals, volumes = np.zeros((len(groups), len(self)), np.float32), self.volumes(np.concatenate(groups))
         with np.errstate(invalid="ignore", over="ignore"):
-            for volume in self.volumes(numbers):
-                total += volume
-        total /= len(numbers)
-        return total
+            for volume, number in zip(volumes, np.repeat(range(len(groups)), list(map(len, groups))), strict=True):
+                totals[number] += volume
+        totals /= np.array([[len(group)] for group in groups], np.float32)
+        return totals
 
     def flatten(self, image: np.ndarray) -> np.ndarray:
         """A value for each row; or several, if the image has more axes than the grid."""

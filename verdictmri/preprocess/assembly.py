@@ -134,7 +134,7 @@ def _align_all(
             labels = echo_labels(one.protocol)
             b0s = np.flatnonzero(one.protocol.is_b0 & (labels == labels[one.protocol.is_b0].min()))
             table = VoxelTable(data[number])
-            mean = table.unflatten(table.mean(b0s))
+            mean = table.unflatten(table.means(b0s)[0])
             pictures[number] = Picture(mean, one.image.grid, sigma[number] / np.sqrt(len(b0s)))
 
     def align_one(number: int) -> Alignment:

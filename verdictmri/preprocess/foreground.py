@@ -20,12 +20,11 @@ class Baselines:
         """Only the rows that are `inside` set any level."""
         self._table, self._protocol, self._inside = table, protocol, inside
         self._echoes = find_echoes(protocol)
-        self.images = np.zeros((len(self._echoes), len(table)), np.float32)
         self._volumes = []
-        for image, echo in zip(self.images, self._echoes, strict=True):
+        for echo in self._echoes:
             b = protocol.bvals[echo.volumes]
-            self._volumes.append(volumes := echo.b0s if len(echo.b0s) else echo.volumes[b == b.min()])
-            image[:] = table.mean(volumes)
+            self._volumes.append(echo.b0s if len(echo.b0s) else echo.volumes[b == b.min()])
+        self.images = table.means(*self._volumes)
         self.images[~(np.isfinite(self.images) & (self.images > 0))] = 0
         self._gains = self.images.mean(axis=1, dtype=float, where=inside).clip(min=1e-30)
         with np.errstate(over="ignore", invalid="ignore"):

@@ -23,13 +23,13 @@ _SCANNER_CEILINGS = (4095, 32767, 65535)
 def saturated_voxels(table: VoxelTable, protocol: Protocol, inside: np.ndarray) -> np.ndarray:
     """Which rows have a b0 at the top of the scanner's range, where values pile up. Only rows `inside` count."""
     saturated = np.zeros(len(table), bool)
-    for echo in find_echoes(protocol):
-        for image in table.volumes(echo.b0s if len(echo.b0s) else echo.volumes[:1]):
-            values = image[inside]
-            top = np.fmax.reduce(values)
-            at_top = np.count_nonzero(values == top)
-            if (top in _SCANNER_CEILINGS and at_top < len(values) / 2) or (at_top >= 5 and _piles_up(values)):
-                saturated |= inside & (image == top)
+    b0s = np.concatenate([echo.b0s if len(echo.b0s) else echo.volumes[:1] for echo in find_echoes(protocol)])
+    for image in table.volumes(b0s):
+        values = image[inside]
+        top = np.fmax.reduce(values)
+        at_top = np.count_nonzero(values == top)
+        if (top in _SCANNER_CEILINGS and at_top < len(values) / 2) or (at_top >= 5 and _piles_up(values)):
+            saturated |= inside & (image == top)
     return saturated
 
 

@@ -103,7 +103,7 @@ def _high_b(prepared: Prepared) -> Picture:
     """Windowed to the tissue of interest, since fat would be far brighter."""
     signals = prepared.assembled.signals
     shell = max(signals.protocol.shells, key=lambda shell: shell.b)
-    mean = signals.table.unflatten(signals.table.mean(shell.volumes))
+    mean = signals.table.unflatten(signals.table.means(shell.volumes)[0])
     return Picture(f"b = {shell.b:.0f} s/mm²", mean, prepared.assembled.grid, 1.2 * window_for(mean[prepared.tissue]))
 
 
