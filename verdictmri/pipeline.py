@@ -17,7 +17,7 @@ from verdictmri.fitting.base import CompartmentFitter, Fitter
 from verdictmri.fitting.choice import Learned, SourceCheck, Study, choose_learned, make_fitter
 from verdictmri.fitting.options import FitOptions
 from verdictmri.fitting.texture import fraction_texture
-from verdictmri.fusion.fused import FEWEST_VOXELS
+from verdictmri.fusion.fused import Fusion
 from verdictmri.models.choice import ModelChoice
 from verdictmri.models.equation import cellularity
 from verdictmri.models.normalisation import Normaliser
@@ -69,7 +69,7 @@ class Pipeline:
 
     def _fitter_for(self, protocol: Protocol, voxels: int) -> Fitter:
         """A thread keeps its latest fitters with their fused code, which a cohort's next scan needs again."""
-        if voxels < FEWEST_VOXELS:
+        if not Fusion(voxels).is_on:
             return self.fitter(protocol)
         recent = vars(_of_thread).setdefault("fitters", [])
         columns = [getattr(protocol, column.name).tobytes() for column in fields(protocol)]

@@ -169,9 +169,7 @@ class Protocol:
             columns[name] = per_volume(name, np.nan if given is None else given, len(b)).astype(float).round(3)
         columns["cycles"] = cycles_of(per_volume("waveform", waveform, len(b)), columns["cycles"])
         columns["cycles"][(b <= B0_THRESHOLD) & (columns["cycles"] < 0)] = np.nan
-        labels = per_volume("series", series, len(b)).tolist()
-        numbers = {label: number for number, label in enumerate(dict.fromkeys(labels))}
-        columns["series"] = np.array([numbers[label] for label in labels])
+        columns["series"] = _numbered(per_volume("series", series, len(b)))
         if stated_bvals is None:
             stated_bvals = np.where(b < LOWEST_B, 0.0, b)
             b = np.where((b <= B0_THRESHOLD) | _stands_in_for_b0(b, columns), 0.0, b)
@@ -180,6 +178,9 @@ class Protocol:
         with problems.gathering():
             columns["bvecs"] = unit_directions(bvecs, b, stated_bvals > B0_THRESHOLD)
         problems.refuse_if_any()
+        self._set(columns)
+
+    def _set(self, columns: dict[str, np.ndarray]) -> None:
         for name, column in columns.items():
             column.flags.writeable = False
             object.__setattr__(self, name, column)
@@ -226,7 +227,11 @@ class Protocol:
         return ProtocolColumns(self.stated_bvals, self.bvecs, others)
 
     def select(self, volumes: np.ndarray) -> "Protocol":
-        return Protocol(**{f.name: getattr(self, f.name)[volumes] for f in fields(self)})
+        """They have been checked already. Fitters call this often."""
+        chosen = object.__new__(Protocol)
+        columns = {f.name: getattr(self, f.name)[volumes] for f in fields(self)}
+        chosen._set(columns | {"series": _numbered(columns["series"])})
+        return chosen
 
     def rotated(self, rotation: np.ndarray) -> "Protocol":
         return replace(self, bvecs=self.bvecs @ rotation.T)
@@ -352,6 +357,12 @@ def _as_volumes(shells: ProtocolColumns) -> ProtocolColumns:
         directions += [[0, 0, 0]] * b0s + np.eye(3).tolist()
     others = {name: column[rows] for name, column in shells.others.items()}
     return ProtocolColumns(np.array(b), np.array(directions), others, None if shells.acq is None else shells.acq[rows])
+
+
+def _numbered(labels: np.ndarray) -> np.ndarray:
+    """From 0, in the order in which they first appear."""
+    numbers = {label: number for number, label in enumerate(dict.fromkeys(labels.tolist()))}
+    return np.array([numbers[label] for label in labels.tolist()])
 
 
 def _stands_in_for_b0(b: np.ndarray, columns: dict[str, np.ndarray]) -> np.ndarray:

@@ -22,7 +22,7 @@ from verdictmri.models.signal_model import SignalModel
 
 REGULARISATION = 1e-3
 RADII, OTHER_VALUES = 17, 6  # atoms for each free parameter, evenly between its bounds
-_MAX_STEPS, _STEPS_AT_A_TIME = 400, 3
+_MAX_STEPS, _STEPS_AT_A_TIME = 400, 2
 _SHORTENING = 0.3
 
 
@@ -53,7 +53,7 @@ class AmicoFitter(CompartmentFitter):
         self._project, self._b0_part = basis[:-1].T, basis[-1, :, None] * b0s**0.5
 
     def chunk_size(self) -> int:
-        return super().chunk_size() * (1 if self.like.is_cuda else 2)
+        return super().chunk_size() * (3 if self.fused.is_on else 1)
 
     def estimate(self, voxels: Voxels) -> Values:
         return self.fused(self._parameters, self._ridge.residual(self.fused(self._projected, voxels)))
@@ -84,9 +84,12 @@ class NonnegativeRidge:
 
     def __init__(self, atoms: Tensor, fused: Fusion) -> None:
         self._scaled, self._fused, rows = atoms / REGULARISATION**0.5, fused, len(atoms)
-        self._outer = (self._scaled[:, None] * self._scaled).flatten(0, 1)
-        self._identity = torch.eye(rows).to(atoms).view(-1, 1)
-        self._without_signs = torch.linalg.inv((self._outer.sum(1, keepdim=True) + self._identity).view(rows, rows))
+        # The function's curvature is the identity plus aaᵀ for each atom in use. Half of that matrix gives it all.
+        i, j = torch.triu_indices(rows, rows, device=atoms.device)
+        self._outer, self._identity = self._scaled[i] * self._scaled[j], (i == j).to(atoms)[:, None]
+        self._entries = i.new_empty(rows, rows)
+        self._entries[i, j] = self._entries[j, i] = torch.arange(len(i), device=atoms.device)
+        self._without_signs = torch.linalg.inv(self._curvature(atoms.new_ones(atoms.shape[1], 1))[..., 0])
 
     def residual(self, data: Tensor) -> Tensor:
         """u, for data (voxels, rows)."""
@@ -106,10 +109,10 @@ class NonnegativeRidge:
 
     def _some_steps(self, data: Tensor, residual: Tensor, step: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """`step` is the share of Newton's step to try next. Full steps could cycle, so one that climbs is shortened."""
-        data, residual, rows = data.T, residual.T, data.shape[1]
+        data, residual = data.T, residual.T
         cost, piece = self._cost(residual, data)
         for _ in range(_STEPS_AT_A_TIME):
-            lowest = solve_positive(torch.addmm(self._identity, self._outer, piece).view(rows, rows, -1), data)
+            lowest = solve_positive(self._curvature(piece), data)
             trial = torch.lerp(residual, lowest, step)
             new_cost, new_piece = self._cost(trial, data)
             is_done = (step == 1) & ((new_piece - piece).abs_().sum(0) == 0)
@@ -119,6 +122,9 @@ class NonnegativeRidge:
             )
             step = torch.where(climbs, _SHORTENING * step, 1)
         return residual.T, step, is_done
+
+    def _curvature(self, piece: Tensor) -> Tensor:
+        return torch.addmm(self._identity, self._outer, piece)[self._entries]
 
     def _cost(self, residual: Tensor, data: Tensor) -> tuple[Tensor, Tensor]:
         """Twice the function, and its piece: 1 for each atom in use."""

@@ -13,7 +13,7 @@ def solve_positive(matrix: Tensor, right: Tensor) -> Tensor:
     for pivot in range(len(system)):
         row = system[pivot, pivot + 1 :]
         below = row[:-1, None].clone()
-        row.div_(system[pivot, pivot])
+        row.mul_(system[pivot, pivot].reciprocal())
         system[pivot + 1 :, pivot + 1 :].addcmul_(below, row, value=-1)
     solution = system[:, -1]
     for pivot in range(len(system) - 1, 0, -1):

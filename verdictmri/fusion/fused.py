@@ -8,7 +8,6 @@ from weakref import WeakMethod, ref
 
 from torch.utils._pytree import tree_flatten
 
-from verdictmri.fusion.planning import WIDTH
 from verdictmri.fusion.program import Program, distinct_tensors, rebuilt
 from verdictmri.fusion.recording import StandIn
 from verdictmri.runtime import log
@@ -37,7 +36,7 @@ class Fusion:
         """
         leaves, structure = tree_flatten(arguments)
         tensors, layout = distinct_tensors(leaves)
-        if not self.is_on or isinstance(tensors[0], StandIn) or (voxels := max(map(len, tensors))) < WIDTH:
+        if not self.is_on or isinstance(tensors[0], StandIn) or not all(map(len, tensors)):
             return function(*arguments)
         # Weakly, since the function's owner holds this object, and its arrays should go as soon as it is done.
         known_as = WeakMethod(function) if ismethod(function) else ref(function)
@@ -50,4 +49,4 @@ class Fusion:
                     log.debug("%s is not fused: %s", function, error)
                     self._programs[key] = None
         program = self._programs[key]
-        return program(tensors, voxels) if program else function(*arguments)
+        return program(tensors) if program else function(*arguments)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from verdictmri.fusion.planning import Plan
+from verdictmri.fusion.planning import WIDTH, Plan
 from verdictmri.fusion.recording import Recording
 
 Layout = tuple[tuple[int | None, Any], ...]  # for each leaf its place among the tensors, or else the leaf itself
@@ -36,13 +36,17 @@ class Program:
         self._tables = np.array([table.ctypes.data for table in self.plan.tables], np.uint64)
         self._code = machine_code(self.plan.loops)
 
-    def __call__(self, tensors: list[Tensor], voxels: int) -> Any:
-        run, outputs = self.bound(tensors, voxels)
+    def __call__(self, tensors: list[Tensor]) -> Any:
+        if (voxels := max(map(len, tensors))) < WIDTH:
+            tensors = [tensor[torch.arange(WIDTH) % len(tensor)] for tensor in tensors]
+        run, outputs = self.bound(tensors)
         run()
-        return self.result([output.to(dtype) for output, (_, dtype) in zip(outputs, self._outputs, strict=True)])
+        return self.result([one[:voxels].to(dtype) for one, (_, dtype) in zip(outputs, self._outputs, strict=True)])
 
-    def bound(self, tensors: list[Tensor], voxels: int) -> tuple[Callable[[], None], list[Tensor]]:
+    def bound(self, tensors: list[Tensor]) -> tuple[Callable[[], None], list[Tensor]]:
         """A function that runs the code on these tensors, and the outputs that it fills. Truth values are 0 or 1."""
+        if (voxels := max(map(len, tensors))) < WIDTH:
+            raise ValueError(f"fused code needs {WIDTH} voxels, not {voxels}")
         arrays = [tensor.to(_as_stored(tensor.dtype)).reshape(len(tensor), -1).expand(voxels, -1) for tensor in tensors]
         outputs = [torch.empty(shape.numel(), voxels, dtype=_as_stored(dtype)).T for shape, dtype in self._outputs]
         arrays += outputs

@@ -61,7 +61,7 @@ def as_fused_code(module: nn.Module, loss: Callable[..., Tensor], *example: Tens
         _assign(parameters, weights)
     places = [table.astype(np.intp) for table in program.plan.weights]
     held = [torch.empty(part.shape) for part in example]
-    run, outputs = program.bound(held, count)
+    run, outputs = program.bound(held)
     losses, inputs, slopes = program.result(outputs)
     flat = [np.zeros(1, np.float32), *(parameter.detach().numpy().ravel() for parameter in parameters)]
 
