@@ -8,9 +8,21 @@ if TYPE_CHECKING:
     from verdictmri.fusion.vectors import Vector
 
 
+def _maximum(a: "Vector", b: "Vector") -> "Vector":
+    return b.choose("!=", b, b, a.at_least(b))  # NaN if either is
+
+
+def _minimum(a: "Vector", b: "Vector") -> "Vector":
+    return b.choose("!=", b, b, a.at_most(b))
+
+
 def _clamp(x: "Vector", low: "Vector | None" = None, high: "Vector | None" = None) -> "Vector":
-    x = x if low is None else x.at_least(low)
-    return x if high is None else x.at_most(high)
+    x = x if low is None else _maximum(x, low)
+    return x if high is None else _minimum(x, high)
+
+
+def _log(x: "Vector") -> "Vector":
+    return x.choose(">", 0, x.choose("<", math.inf, x.log(), x), x.choose("==", 0, -math.inf, math.nan))
 
 
 def _silu_backward(slope: "Vector", x: "Vector") -> "Vector":
@@ -41,7 +53,7 @@ ELEMENTWISE: dict[str, Callable[..., "Vector"]] = {
     "acos": lambda x: x.apply("acos"),
     "copysign": lambda x, sign: x.apply("copysign", sign),
     "exp": lambda x: x.exp(),
-    "log": lambda x: x.choose(">", 0, x.log(), x.choose("==", 0, -math.inf, math.nan)),
+    "log": _log,
     "sigmoid": lambda x: 1 / (1 + (-x).exp()),
     "silu": lambda x: x / (1 + (-x).exp()),
     "elu": lambda x: x.choose(">", 0, x, x.exp() - 1),
@@ -49,10 +61,10 @@ ELEMENTWISE: dict[str, Callable[..., "Vector"]] = {
     "silu_backward": _silu_backward,
     "threshold_backward": lambda slope, x, threshold: x.choose("<=", threshold, 0, slope),
     "clamp": _clamp,
-    "clamp_min": _clamp,
-    "clamp_max": lambda x, high: x.at_most(high),
-    "maximum": lambda a, b: b.choose("!=", b, b, a.at_least(b)),
-    "minimum": lambda a, b: b.choose("!=", b, b, a.at_most(b)),
+    "clamp_min": _maximum,
+    "clamp_max": _minimum,
+    "maximum": _maximum,
+    "minimum": _minimum,
     "where": lambda condition, a, b: condition.choose("!=", 0, a, b),
     "bitwise_and": lambda a, b: a * b,
     "logical_and": lambda a, b: a * b,

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from verdictmri.fusion.operations import (
     COMPARISONS,
@@ -116,6 +117,8 @@ class StandIn(Tensor):
     @classmethod
     def __torch_dispatch__(cls, function: Any, _: Any, arguments: Any = (), named: Any = None) -> Any:
         name, named = function.overloadpacket.__name__, named or {}
+        if name.startswith("index") and any(isinstance(one, StandIn) for one in tree_leaves(arguments[1:])):
+            raise NotImplementedError("an index that depends on the voxel")
         listed = arguments[0] if name in ("cat", "stack") else arguments
         recording, first = next(one for one in listed if isinstance(one, StandIn)).recording, listed[0]
         if not name.endswith("_"):
