@@ -39,6 +39,12 @@ def test_interrupted_training_resumes_to_the_same_weights(tmp_path, monkeypatch,
     assert not list(tmp_path.glob(".*"))
 
 
+def test_fewer_samples_than_a_batch_can_be_trained_on_for_long(tmp_path):
+    run("train", tmp_path / "net.safetensors", "--protocol", "prostate20", "--samples", 100, "--steps", 600)
+    curve = read_table(*tmp_path.glob("*.tsv"))
+    assert curve[-1]["training_loss"] < curve[0]["training_loss"] / 2
+
+
 def test_early_stopping_keeps_the_best_weights():
     module, losses, seen = torch.nn.Linear(1, 1), iter([5.0, 2.0, 3.0, 4.0, 2.5, 1.0]), []
 

@@ -152,7 +152,7 @@ def _fit_spread(network: Network, inputs: Tensor, truth: Values) -> None:
 
 def _gradients(module: nn.Module, loss: Callable[..., Tensor], plan: Plan, is_dense: bool, *data: Tensor) -> Gradients:
     if is_dense and data[0].is_cpu and plan.rounds * plan.steps_per_round >= _FEWEST_STEPS_TO_FUSE:
-        return as_fused_code(module, loss, *(part[: plan.batch] for part in data))
+        return as_fused_code(module, loss, *(part.new_zeros(plan.batch, part.shape[1]) for part in data))
     return by_autograd(module, loss)
 
 

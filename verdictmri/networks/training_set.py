@@ -1,5 +1,6 @@
 """What a supervised network learns from: simulated voxels, over the variants of a protocol that share a network."""
 
+import math
 from dataclasses import replace
 from itertools import cycle
 
@@ -20,7 +21,7 @@ from verdictmri.simulation.training_signals import AnyNoise, Draws
 
 _POSES = 16  # sets of slightly turned directions, for a model with an axis
 _TURN_RADIANS = 0.06  # the largest standard deviation, per axis, of the turn given to each direction
-_SAMPLES_AT_A_TIME = 2000
+_SAMPLES_AT_A_TIME, _USUAL_VOLUMES = 2000, 160
 
 
 def training_set(
@@ -32,10 +33,14 @@ def training_set(
         scalars = PaperTargets(model, with_angles=False)
         values |= scalars.values(scalars.sample(samples, generator))
     like = values[model.fractions[0]]
-    variants = [_Variant(model, protocol, like) for protocol in _protocols(model, identity, generator.initial_seed())]
-    fused = Fusion(samples // len(variants) if like.is_cpu else 0)
+    protocols = _protocols(model, identity, generator.initial_seed())
+    variants = [_Variant(model, protocol, like) for protocol in protocols]
+    # A voxel of a very long protocol is as much work as several.
+    length = math.ceil(len(protocols[0]) / _USUAL_VOLUMES)
+    fused = Fusion(length * samples // len(variants) if like.is_cpu else 0)
     features = None
-    for chunk, variant in zip(chunks(samples, min(_SAMPLES_AT_A_TIME, samples // _POSES)), cycle(variants)):
+    parts = chunks(samples, min(_SAMPLES_AT_A_TIME // length, samples // _POSES))
+    for chunk, variant in zip(parts, cycle(variants)):
         tissue = {name: value[chunk] for name, value in values.items()}
         found = fused(variant, tissue, variant.scanner.draw(chunk.stop - chunk.start, generator))
         features = like.new_empty(samples, found.shape[1]) if features is None else features
