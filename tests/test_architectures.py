@@ -27,7 +27,7 @@ def build(network, recipe="paper", inputs=153):
 def test_every_architecture_meets_the_contract(network, recipe, tmp_path):
     for inputs in (153, 7):
         body, batch = build(network, recipe, inputs), torch.randn(140, inputs)
-        body.loss(batch, torch.randn(140, 8)).backward()
+        body.loss(batch, torch.randn(140, 8)).mean().backward()
         assert [name for name, weight in body.named_parameters() if weight.grad is None or not weight.grad.any()] == []
         together = body.eval()(batch[:20])
         assert together.shape == (20, 8)

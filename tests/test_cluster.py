@@ -15,6 +15,7 @@ import pytest
 from datasets import contents, run, wait_until, write_shells
 from oracle import PROSTATE
 
+BRIEF_WAIT = {"DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT": "8s"}  # for a worker that was killed
 BRIEF_TRAINING = """
 from verdictmri.fitting.options import FitOptions, Recipe
 FitOptions.recipe = Recipe(steps=300)
@@ -27,6 +28,7 @@ def cluster(folder, workers):
 
     def start(*arguments, **environment):
         command = [sys.executable, "-m", "dask", *map(str, arguments), "--host", "127.0.0.1", "--no-dashboard"]
+        environment |= BRIEF_WAIT
         processes.append(subprocess.Popen(command, env=os.environ | environment, stderr=subprocess.DEVNULL))
 
     processes, file = [], folder / "scheduler.json"

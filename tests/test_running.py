@@ -120,7 +120,8 @@ def test_two_jobs_share_an_output_folder_and_train_one_network(study, shells):
     cache = study.folder / "cache"
     jobs = [start("fit-dl", study.bids, study.out, VERDICTMRI_CACHE=str(cache)) for _ in range(2)]
     assert "".join(map(finish, jobs)).count("training one") == 1
-    assert len(contents(cache)) == 1
+    assert len(list(cache.glob("*.safetensors"))) == 1
+    assert not list(cache.glob(".*.checkpoint"))
     maps = read_maps(study.out)
     assert_same(maps, study.fit("--weights", *cache.glob("*.safetensors")), 0)
 

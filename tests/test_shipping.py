@@ -65,6 +65,9 @@ def test_phantoms_and_maps_are_valid_bids(study):
         assert [issue for issue in issues if issue["severity"] == "error"] == []
     layout = BIDSLayout(study.bids, derivatives=study.out)
     assert len(layout.get(scope="verdictmri", subject="02", desc="resnet", suffix="dwimap", extension=".nii.gz")) == 13
+    for own in (layout, *layout.derivatives.values()):  # pybids leaves its databases open
+        own.session.close()
+        own.connection_manager.engine.dispose()
 
 
 def test_the_gpu_check_needs_only_torch_numpy_and_scipy():
