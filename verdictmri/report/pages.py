@@ -37,4 +37,6 @@ def _environment() -> Environment:
 
 
 def render(template: str, **content: Any) -> bytes:
-    return _environment().get_template(template).render(version=__version__, **content).encode()
+    # Part by part: as one string, a single Greek letter would double the size of all the images' text.
+    parts = _environment().get_template(template).generate(version=__version__, **content)
+    return b"".join(part.encode() for part in parts)
