@@ -1,5 +1,7 @@
 # dipy, which the tests need, has no build for a later Python than this file names.
 PYTHON ?= $(shell command -v python$$(cat .python-version) || echo python3)
+# dmri-amico has none for a later one than this.
+PEERS_PYTHON ?= python3.13
 BIN := .venv/bin
 
 .PHONY: demo test docs bench image-test install
@@ -7,12 +9,13 @@ BIN := .venv/bin
 demo: install
 	$(BIN)/verdictmri demo demo
 
+# Idle threads must sleep, or those of one pytest worker take the core of the other.
 test: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	OMP_WAIT_POLICY=passive OPENBLAS_THREAD_TIMEOUT=4 $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 docs: install
 	$(BIN)/python scripts/describe_commands.py
@@ -27,7 +30,7 @@ bench: install .venv/peers/installed
 
 # The peers have licences that this project must not depend on.
 .venv/peers/installed: benchmarks/peers.txt
-	$(PYTHON) -m venv .venv/peers
+	$(PEERS_PYTHON) -m venv .venv/peers
 	.venv/peers/bin/pip install --quiet --disable-pip-version-check --requirement benchmarks/peers.txt
 	touch $@
 

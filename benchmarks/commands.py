@@ -7,15 +7,12 @@ import sys
 import tempfile
 from pathlib import Path
 
-import nibabel
 import numpy as np
-from common import command, cost, describe_machine, header, read_map, rmse, row, timed
+from common import FURTHER_PROTOCOLS, command, cost, describe_machine, header, read_map, rmse, row, timed
 
 import verdictmri
 from verdictmri import Protocol
-from verdictmri.io.bids.discovery import Selection
 from verdictmri.models.choice import load_model
-from verdictmri.workflows.preparation import Inputs, prepare_scan
 
 FLOOR = "import sys, torch, nibabel\nfor path in sys.argv[1:]: nibabel.load(path).get_fdata(dtype='float32')"
 # Used for no tuning: b, δ, Δ, TE, directions, b0s. They have 153, 20 and 20 volumes.
@@ -34,27 +31,25 @@ CASES = {
     "verdict-prostate-dee": (PELVIS, BODY, ["dl", "nlls", "amico", "bayes"]),
     "ivim": (NECK, BODY, ["dl", "dl --model ivim-net-mod", "nlls", "bayes"]),
     "adc": (NECK, BODY, ["nlls"]),
-}
+} | {name: (protocol, BODY, ["dl", "nlls"]) for name, protocol in FURTHER_PROTOCOLS.items()}
 
 
 def write_protocol(path, shells):
-    protocol = Protocol.from_shells(shells)
-    table = np.column_stack([protocol.stated_bvals, protocol.bvecs, *protocol.timings])
-    np.savetxt(path, table, "%.6g", "\t", header="b\tgx\tgy\tgz\tsmall_delta_ms\tbig_delta_ms\tte_ms", comments="")
+    protocol = shells if isinstance(shells, Protocol) else Protocol.from_shells(shells)
+    settings = {name: column for name, column in protocol.columns().others.items() if np.isfinite(column).any()}
+    table = np.nan_to_num(np.column_stack([protocol.stated_bvals, protocol.bvecs, *settings.values()]))
+    np.savetxt(path, table, "%.6g", "\t", header="\t".join(["b", "gx", "gy", "gz", *settings]), comments="")
     return path
 
 
-def through_api(bids, out, model, fitter):
-    inputs, (method, *flags) = Inputs(Selection(bids), correct_motion=False), fitter.split()
-    prepared = prepare_scan(next(inputs.sessions()).scans[0], inputs, 2)
-    signals, options = prepared.assembled.signals, {"spatial": "--spatial" in flags, "mask": prepared.mask}
-    options["voxel_size"] = prepared.assembled.grid.voxel_size
+def through_api(scan, out, model, fitter):
+    method, *flags = fitter.split()
+    options = {"spatial": "--spatial" in flags, "mask": scan.mask, "voxel_size": scan.voxel_size}
     if "--model" in flags:
         options["weights"] = next(out.glob(f"networks/{flags[1]}_*"))
     if (method, model) == ("bayes", "ivim"):
         options["priors"] = next(out.glob("priors/*.json"))
-    data = signals.table.unflatten(signals.table.data)
-    return timed(verdictmri.fit, data, signals.protocol, method, signal_model=model, **options)
+    return timed(verdictmri.fit, scan.signals, scan.protocol, method, signal_model=model, **options)
 
 
 def run_case(scratch, model, others):
@@ -64,10 +59,12 @@ def run_case(scratch, model, others):
     for size, shape in shapes.items():
         bids, out, simulated = scratch / size, scratch / f"{size}-maps", "ivim" if model == "adc" else model
         made = command("simulate", bids, "--protocol", protocol, "--signal-model", simulated, "--shape", *shape)
+        scan = verdictmri.load(bids, motion_correction=False)
+        gigabytes, repeats = scan.signals.nbytes / 1e9, 1 if size == "large" else 2
         for fitter in fitters:
             arguments = [*f"fit-{fitter}".split(), bids, out, "--signal-model", model, "--overwrite"]
-            seconds, memory = command(*arguments, repeats=2 if size == "small" else 1)
-            api_seconds, maps = through_api(bids, out, model, fitter)
+            seconds, memory = command(*arguments, repeats=repeats)
+            api_seconds, maps = through_api(scan, out, model, fitter)
             cells[fitter].append(f"{seconds:.1f} / {api_seconds:.2f}")
             last[fitter] = [*last.get(fitter, []), f"{memory:.1f}"]
             if size == "usual":
@@ -75,18 +72,18 @@ def run_case(scratch, model, others):
                 last[fitter, "error"] = "" if truth is None else f"{rmse(maps[main][truth > 0], truth[truth > 0]):.3f}"
         if model in ("verdict-brain", "verdict-prostate"):
             images = list(bids.glob("sub-01/dwi/*.nii.gz"))
-            gigabytes = sum(np.prod(nibabel.load(path).shape) for path in images) * 4 / 1e9
-            times = [cost("-c", FLOOR, *images), made, command("inspect", bids), command("group", bids, out)]
+            floor = cost("-c", FLOOR, *images, repeats=repeats)
+            times = [floor, made, command("inspect", bids), command("group", bids, out)]
             page = out / f"sub-01_model-{model.replace('-', '')}_desc-resnet.html"
             others.append([f"{model}, {size}", f"{gigabytes:.2f}", *(f"{seconds:.1f}" for seconds, _ in times)])
             others[-1].append(f"{page.stat().st_size / 1e6:.1f}")
     for fitter, own in cells.items():
-        row(model, f"`fit-{fitter}`", *own, ", ".join(last[fitter][1:]), last[fitter, "error"])
+        row(model, f"`fit-{fitter}`", *own, ", ".join(last[fitter][1:]), f"{gigabytes:.2f}", last[fitter, "error"])
 
 
 if __name__ == "__main__":
     describe_machine()
-    header("Signal model", "Command", "Small", "Usual", "Large", "Memory, GB", "RMSE of `fic` or `fp`")
+    header("Model", "Command", "Small", "Usual", "Large", "Memory, GB", "Large images, GB", "RMSE of the main map")
     others = []
     for model in sys.argv[1:] or CASES:
         with tempfile.TemporaryDirectory() as scratch:
@@ -94,8 +91,5 @@ if __name__ == "__main__":
     header("Input", "Images, GB", "Floor", "`simulate`", "`inspect`", "`group`", "Report, MB")
     for cells in others:
         row(*cells)
-    with tempfile.TemporaryDirectory() as scratch:
-        for name, shells in (("brain", BRAIN), ("pelvis", PELVIS)):
-            protocol = write_protocol(Path(scratch, "protocol.tsv"), shells)
-            print(f"train, {name}: {command('train', Path(scratch, name), '--protocol', protocol)[0]:.0f} s")
+    print("import torch: {:.1f} s and {:.2f} GB".format(*cost("-c", "import torch", repeats=5)))
     print(f"--help: {command('--help', repeats=5)[0]:.2f} s")

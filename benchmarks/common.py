@@ -25,6 +25,14 @@ OTHER_BRAIN_PROTOCOL = Protocol.from_shells(
         (2800, 16, 62, 96, 12, 2),
     ]
 )
+THREE_DIRECTIONS = [(150, 4, 12, 26), (500, 4, 20, 30), (900, 4, 30, 40), (1600, 4, 40, 50), (2800, 10, 40, 55)]
+FURTHER_PROTOCOLS = {
+    "verdict-relaxation": Protocol.read("relaxation20"),
+    "verdict-colorectal": Protocol.from_shells([(*s, 3, 1) for s in THREE_DIRECTIONS] + [(1000, 5, 20, 32, 30, 3)]),
+    "impulsed": Protocol.read("oscillating57"),
+    "joint": Protocol.read("oscillating57"),
+    "sandi": Protocol.from_shells([(b, 8, 25, 60, 16, 1) for b in (500, 1000, 2000, 3000, 4500, 6500, 9000)]),
+}
 
 
 def phantom_voxels(protocol, count, snr, seed=7, signal_model=None):

@@ -1,9 +1,11 @@
 """Speed, cost and accuracy of the network and the batched solver beside scipy, through `verdictmri.fit` on one core.
 
 Every time covers the whole call: noise estimate, normalisation, fit and all maps. The network is trained beforehand.
+Times are the best of three calls, as for the scans of a cohort. What a first call adds is given apart.
 """
 
-from operator import matmul
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -11,9 +13,12 @@ from common import BRAIN, OTHER_BRAIN_PROTOCOL, PROSTATE, describe_machine, head
 
 import verdictmri
 from verdictmri.devices import reproducible
+from verdictmri.fusion.fused import Fusion
 from verdictmri.models.choice import ModelChoice
 from verdictmri.networks.recipe import Recipe
 from verdictmri.networks.store import find_or_train
+from verdictmri.simulation.scanner import Scanner
+from verdictmri.workflows.benchmark.clinical import clinical_scan, clinical_settings
 
 CASES = [("brain153", BRAIN, 40), ("another brain protocol", OTHER_BRAIN_PROTOCOL, 40), ("prostate20", PROSTATE, 30)]
 SCIPY_VOXELS, BATCHED_VOXELS, NETWORK_VOXELS = 1000, 20_000, 200_000
@@ -24,24 +29,37 @@ def axis_error(maps, truth):
 
 
 def network_alone(protocol, scipy_seconds):
-    """From features to estimates and SDs, beside the core's rate for a large float32 matrix product."""
+    """From features to estimates and SDs."""
     network = find_or_train(ModelChoice().model_for(protocol), protocol, Recipe(), torch.device("cpu")).network
-    features, matrix = torch.randn(4096, len(network.regressor.whitening)), torch.randn(2048, 2048)
+    features, fused = torch.randn(len(network.regressor.whitening), 50_000).T, Fusion(50_000)
     with reproducible(), torch.inference_mode():
-        seconds = timed(network, features, repeats=30)[0] / len(features)
-        peak = 2 * 2048**3 / min(timed(matmul, m, m, repeats=3)[0] for m in (matrix, matrix.numpy()))
+        seconds = timed(fused, network, features, repeats=10)[0] / len(features)
     flops = 2 * (sum(w.numel() for w in network.parameters()) + network.regressor.whitening.numel())
     print(
-        f"\nThe network alone: {seconds * 1e6:.2f} µs, {scipy_seconds / seconds:,.0f} times scipy, and "
-        f"{flops / seconds / peak:.0%} of the core's {peak / 1e9:.0f} GFLOP/s."
+        f"\nThe network alone: {seconds * 1e6:.2f} µs, {scipy_seconds / seconds:,.0f} times scipy, "
+        f"at {flops / seconds / 1e9:.0f} GFLOP/s."
     )
 
 
+def with_level(protocol, snr, scipy_seconds):
+    """The default for an image, in which neighbours correct the level."""
+    model, shape = ModelChoice().model_for(protocol), (112, 112, 60)
+    settings = replace(clinical_settings(model, Scanner(), snr, 11), shape=shape, pelvis=False)
+    signals, protocol, anatomy = clinical_scan(model, protocol, settings)
+    options = {"mask": anatomy.labels.reshape(shape, order="F") > 0, "voxel_size": settings.voxel_size, "device": "cpu"}
+    seconds = timed(verdictmri.fit, signals, protocol, nprocs=1, repeats=3, **options)[0] / options["mask"].sum()
+    print(f"\nThe network with its level: {seconds * 1e6:.1f} µs, {scipy_seconds / seconds:,.0f} times scipy.")
+
+
 def on_two_cores(signals, protocol):
-    header("Method", "Throughput of two cores over one")
+    header("Method", "Throughput of two cores over one", "For five times as many voxels")
     for method in ("dl", "nlls") if protocol is not PROSTATE else ("dl", "nlls", "amico", "bayes"):
-        one, two = (timed(verdictmri.fit, signals, protocol, method, nprocs=n, repeats=2)[0] for n in (1, 2))
-        row(method, f"{one / two:.2f}")
+        is_slow = method == "bayes" or (method == "nlls" and protocol is not PROSTATE)
+        ratios = []
+        for some in [signals] if is_slow else [signals, np.tile(signals, (5, 1))]:
+            one, two = (timed(verdictmri.fit, some, protocol, method, nprocs=n, repeats=2)[0] for n in (1, 2))
+            ratios.append(f"{one / two:.2f}")
+        row(method, *ratios)
 
 
 def run(protocol, snr):
@@ -58,7 +76,12 @@ def run(protocol, snr):
     for name, (count, options) in fitters.items():
         seconds, maps[name] = timed(verdictmri.fit, compared, protocol, nprocs=1, **options)
         if name != "scipy":
+            verdictmri.fit(signals[:count], protocol, nprocs=1, **options)  # so that its code is in the cache
+            # A new thread has none of the fitters that the last one kept.
+            with ThreadPoolExecutor(1) as thread:
+                first = thread.submit(timed, verdictmri.fit, signals[:count], protocol, nprocs=1, **options).result()[0]
             seconds, _ = timed(verdictmri.fit, signals[:count], protocol, nprocs=1, repeats=3, **options)
+            print(f"{name}: a first call takes {first - seconds:.2f} s more")
         times[name] = seconds / count
     truth = {name: values[:SCIPY_VOXELS] for name, values in truth.items()}
     scalars = ModelChoice().model_for(protocol).scalars
@@ -85,6 +108,7 @@ def run(protocol, snr):
             f"{np.median(axis_error(result, truth)):.1f}°" if "axis" in truth else "",
         )
     network_alone(protocol, times["scipy"])
+    with_level(protocol, snr, times["scipy"])
     on_two_cores(signals, protocol)
     clean, truth = phantom_voxels(protocol, 5000, np.inf)
     result = verdictmri.fit(clean, protocol, "nlls")

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from common import describe_machine, header, phantom_voxels, rmse, row, timed
+from common import FURTHER_PROTOCOLS, describe_machine, header, phantom_voxels, rmse, row, timed
 
 import verdictmri
 from verdictmri import Protocol
@@ -15,14 +15,6 @@ from verdictmri.simulation.training_signals import relaxed_signal
 from verdictmri.workflows.benchmark.clinical import clinical_scan, clinical_settings
 
 SNR, SCIPY_VOXELS, VOXELS = 40, 500, 40_000
-THREE_DIRECTIONS = [(150, 4, 12, 26), (500, 4, 20, 30), (900, 4, 30, 40), (1600, 4, 40, 50), (2800, 10, 40, 55)]
-PROTOCOLS = {
-    "verdict-relaxation": Protocol.read("relaxation20"),
-    "verdict-colorectal": Protocol.from_shells([(*s, 3, 1) for s in THREE_DIRECTIONS] + [(1000, 5, 20, 32, 30, 3)]),
-    "impulsed": Protocol.read("oscillating57"),
-    "joint": Protocol.read("oscillating57"),
-    "sandi": Protocol.from_shells([(b, 8, 25, 60, 16, 1) for b in (500, 1000, 2000, 3000, 4500, 6500, 9000)]),
-}
 FIXED_TISSUE = str(Path(__file__).parent.parent / "docs/examples/fixed-tissue.toml")
 
 
@@ -69,7 +61,7 @@ def lesion(true_model, tissue, protocol, fitted_models):
 if __name__ == "__main__":
     describe_machine()
     header("Model", "Volumes", "nlls, µs", "× scipy", "Cost within 1%", "dl, µs", "Error ratio", "Voxelwise", "RMSE")
-    for name, protocol in PROTOCOLS.items():
+    for name, protocol in FURTHER_PROTOCOLS.items():
         row(name, len(protocol), *speed(name, protocol), *errors(name, protocol))
     header("A lesion with f_ic 0.55 and a radius of 8 µm, fitted by", "fic", "radius", "chi2")
     cells = {"fic": 0.55, "radius": 8, "fee": 0.45, "dee": 2}
