@@ -18,6 +18,7 @@ class VoxelTable:
         self.grid = signals.shape[:-1]
         self.order: Literal["C", "F"] = "F" if np.isfortran(signals) else "C"
         self.data = signals.reshape(-1, signals.shape[-1], order=self.order)
+        self._gathered: tuple[np.ndarray, np.ndarray] = np.zeros(0, int), np.zeros((0, len(self)))
 
     def __len__(self) -> int:
         return len(self.data)
@@ -36,10 +37,20 @@ class VoxelTable:
             release(self.data)
         return found.T
 
+    def rows_to_read(self, voxels: np.ndarray) -> np.ndarray:
+        """The same, but without a copy if they lie together. They must not be changed."""
+        is_run = len(voxels) and voxels[-1] - voxels[0] == len(voxels) - 1 and (np.diff(voxels) == 1).all()
+        if is_run and self.data.dtype == np.float32 and self.data.flags.writeable and self.data.flags.c_contiguous:
+            return self.data[voxels[0] : voxels[-1] + 1]
+        return self.rows(voxels)
+
     def volumes(self, numbers: np.ndarray) -> Iterator[np.ndarray]:
         """Each of these as one value for each row. They must not be changed."""
         if self.order == "C":
-            yield from self.data.take(numbers, axis=1).T.copy()  # in one pass through memory
+            # This is a pass through all of the array, and the b0s are asked for twice.
+            if not np.array_equal(self._gathered[0], numbers):
+                self._gathered = numbers, self.data.take(numbers, axis=1).T.copy()
+            yield from self._gathered[1]
             return
         for number in numbers:
             yield self.data[:, number]

@@ -26,4 +26,4 @@ class Measured:
 
     def __call__(self, chunk: slice) -> tuple[Tensor, NoiseLevels]:
         rows = self.rows[chunk]
-        return torch.from_numpy(self.signals.table.rows(rows)), self.signals.noise.at(rows)
+        return torch.from_numpy(self.signals.table.rows_to_read(rows)), self.signals.noise.at(rows)
