@@ -1,12 +1,14 @@
 """Every fitter with every signal model, as a whole command and through the API, on all cores; and the other commands.
 
-Networks and priors are made beforehand. The floor is a process that imports torch and reads the same images.
+Networks and priors are made beforehand; a single run at the usual size includes compiling its fused code.
+The floor is a process that imports torch and reads the same images.
 """
 
 import sys
 import tempfile
 from pathlib import Path
 
+import nibabel
 import numpy as np
 from common import FURTHER_PROTOCOLS, command, cost, describe_machine, header, read_map, rmse, row, timed
 
@@ -32,6 +34,8 @@ CASES = {
     "ivim": (NECK, BODY, ["dl", "dl --model ivim-net-mod", "nlls", "bayes"]),
     "adc": (NECK, BODY, ["nlls"]),
 } | {name: (protocol, BODY, ["dl", "nlls"]) for name, protocol in FURTHER_PROTOCOLS.items()}
+# These also go through the API at the large size, and through the other commands.
+IN_FULL = ("verdict-brain", "verdict-prostate")
 
 
 def write_protocol(path, shells):
@@ -59,18 +63,21 @@ def run_case(scratch, model, others):
     for size, shape in shapes.items():
         bids, out, simulated = scratch / size, scratch / f"{size}-maps", "ivim" if model == "adc" else model
         made = command("simulate", bids, "--protocol", protocol, "--signal-model", simulated, "--shape", *shape)
-        scan = verdictmri.load(bids, motion_correction=False)
-        gigabytes, repeats = scan.signals.nbytes / 1e9, 1 if size == "large" else 2
+        gigabytes = sum(np.prod(nibabel.load(path).shape) for path in bids.glob("sub-01/dwi/*.nii.gz")) * 4 / 1e9
+        repeats = 2 if size == "small" or (size == "usual" and model in IN_FULL) else 1
+        scan = verdictmri.load(bids, motion_correction=False) if size != "large" or model in IN_FULL else None
         for fitter in fitters:
             arguments = [*f"fit-{fitter}".split(), bids, out, "--signal-model", model, "--overwrite"]
             seconds, memory = command(*arguments, repeats=repeats)
-            api_seconds, maps = through_api(scan, out, model, fitter)
-            cells[fitter].append(f"{seconds:.1f} / {api_seconds:.2f}")
-            last[fitter] = [*last.get(fitter, []), f"{memory:.1f}"]
+            cells[fitter].append(f"{seconds:.1f}")
+            last[fitter] = [*last.get(fitter, []), f"{memory:.2f}"]
+            if scan:
+                api_seconds, maps = through_api(scan, out, model, fitter)
+                cells[fitter][-1] += f" / {api_seconds:.2f}"
             if size == "usual":
                 truth = read_map(bids / "derivatives", main) if model != "adc" else None
                 last[fitter, "error"] = "" if truth is None else f"{rmse(maps[main][truth > 0], truth[truth > 0]):.3f}"
-        if model in ("verdict-brain", "verdict-prostate"):
+        if model in IN_FULL:
             images = list(bids.glob("sub-01/dwi/*.nii.gz"))
             floor = cost("-c", FLOOR, *images, repeats=repeats)
             times = [floor, made, command("inspect", bids), command("group", bids, out)]

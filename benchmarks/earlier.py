@@ -16,7 +16,7 @@ from common import describe_machine, header, phantom_voxels, row, timed
 
 from verdictmri import Protocol
 
-VOXELS = 40_000
+VOXELS = 10_000
 MODELS = {"verdict-prostate": "prostate20", "verdict-prostate-dee": "prostate20", "ivim": "neck12"}
 BAYES = """import sys, time, numpy, verdictmri
 signals, protocol = numpy.load("signals.npy"), verdictmri.Protocol.read(sys.argv[2])
