@@ -22,7 +22,7 @@ from verdictmri.models.choice import ModelChoice
 from verdictmri.networks.architectures.base import body_class
 from verdictmri.networks.gradients import as_fused_code, by_autograd
 from verdictmri.networks.identity import ProtocolIdentity
-from verdictmri.networks.recipe import Recipe
+from verdictmri.networks.recipe import ARCHITECTURES, Recipe
 from verdictmri.networks.training_set import training_set
 
 aten = torch.ops.aten
@@ -166,6 +166,33 @@ def test_each_way_of_fitting_an_image_gives_the_same_maps(options, both_ways, br
     options = options | {"sigma": np.broadcast_to(np.linspace(15, 25, 3), (9, 8, 3)), "voxel_size": (1, 1, 2)}
     plain, found = both_ways(lambda: verdictmri.fit(signals, protocol_of(PROSTATE), device="cpu", **options))
     assert_same_maps(plain, found, 1e-3)
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [*(Recipe(name, steps=2) for name in ARCHITECTURES), Recipe(name="paper", samples=200, epochs=1)],
+    ids=[*ARCHITECTURES, "paper"],
+)
+def test_every_network_gives_the_same_maps_whether_or_not_it_can_be_fused(recipe, monkeypatch):
+    monkeypatch.setattr("verdictmri.fitting.options.FitOptions.recipe", recipe)
+    signals = measure(PROSTATE, random_tissue((40,)), snr=50)
+    plain = verdictmri.fit(signals, protocol_of(PROSTATE), sigma=20, device="cpu")
+    monkeypatch.setattr(fused, "FEWEST_VOXELS", 1)
+    assert_same_maps(plain, verdictmri.fit(signals, protocol_of(PROSTATE), sigma=20, device="cpu"))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"fix": {"fvasc": 0}, "method": "amico"}, {"fix": {"radius": 7}}, {"bounds": {"fvasc": (0, 0.2)}}, {"b0": 15}],
+    ids=["no vessels", "fixed", "bounded", "weighted b0s"],
+)
+def test_changed_models_and_weighted_b0s_give_the_same_maps(options, monkeypatch, brief_training):
+    table, options = PROSTATE.copy(), {"sigma": 20, "device": "cpu"} | options
+    table[table[:, 0] == 0, 0] = options.pop("b0", 0)
+    signals = measure(PROSTATE, random_tissue((40,)), snr=50)
+    plain = verdictmri.fit(signals, protocol_of(table), **options)
+    monkeypatch.setattr(fused, "FEWEST_VOXELS", 1)
+    assert_same_maps(plain, verdictmri.fit(signals, protocol_of(table), **options))
 
 
 def test_a_kept_fitter_serves_only_its_own_protocol_and_model(both_ways):

@@ -12,6 +12,8 @@ from torch.nn.utils import parameters_to_vector
 from verdictmri.fusion.program import Program
 from verdictmri.runtime import log
 
+_MOST_WEIGHTS = 200_000  # more leave the processor's cache, and their places would soon be inexact as float32
+
 Gradients = Callable[..., tuple[Tensor, Sequence[Tensor | None]]]  # None for a parameter that the loss does not use
 
 
@@ -34,6 +36,8 @@ def as_fused_code(module: nn.Module, loss: Callable[..., Tensor], *example: Tens
     """
     layers = [layer for layer in module.modules() if isinstance(layer, nn.Linear)]
     parameters, count = list(module.parameters()), len(example[0])
+    if sum(parameter.numel() for parameter in parameters) > _MOST_WEIGHTS:
+        return by_autograd(module, loss)
 
     def forwards_and_back(batch: list[Tensor]) -> tuple[Tensor, list[Tensor], Sequence[Tensor]]:
         inputs, probes = {}, {}
