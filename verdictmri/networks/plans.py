@@ -9,7 +9,7 @@ from verdictmri.networks.architectures.base import body_class, complete_settings
 from verdictmri.networks.recipe import Recipe
 
 HELD_OUT_SHARE = 0.2
-_SAMPLES_PER_STEP, _VOLUMES_PER_STEP = 90, 27_000  # the second limits the time spent simulating a very long protocol
+_SAMPLES_PER_STEP, _VOLUMES_PER_STEP = 90, 81_000  # the second limits the time spent simulating a very long protocol
 _FINE_TUNING_STEPS = 1000
 _ROUNDS, _WARM_UP_SHARE = 20, 0.03
 
