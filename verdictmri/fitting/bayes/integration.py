@@ -19,6 +19,7 @@ from verdictmri.fitting.compiled.lanes import (
     chebyshev,
     exp,
     helper,
+    inverse_sqrt,
     load_block,
     log,
     maximum,
@@ -35,7 +36,8 @@ FIELDS = 6
 SPARE = 10  # sets of rows for intermediate results: four along c, and six for the planes
 
 _DEPTH = 8.0  # m is integrated as far as its likelihood stays above e⁻⁸ of the highest
-_POINTS, _WEIGHTS = (part.astype(np.float32) for part in np.polynomial.legendre.leggauss(10))
+# Gauss–Legendre's points and weights for m: for the last pass, and for those that only place the next one's nodes.
+_FINE, _COARSE = (np.array(np.polynomial.legendre.leggauss(count), np.float32) for count in (10, 5))
 
 _ARRAY = {dimensions: types.Array(types.float32, dimensions, "C") for dimensions in range(1, 6)}
 INTEGRATE = types.void(
@@ -71,8 +73,11 @@ def integrate(
             for axis in range(3):
                 count = passes[number, axis]
                 _place_nodes(grid[axis], passes[number - 1, axis] if number else 0, count, spare)
-                _evaluate(grid[axis], count, series[axis], priors[axis], rows_of(loaded), rows_of(atoms[axis]))
-            _sum_over_grid(grid, passes[number], shells, scale, rows_of(loaded), atoms, spare)
+                _evaluate(grid[axis], count, series[axis, shells], priors[axis])
+                if axis:
+                    _weighted_signals(grid[axis], count, series[axis, :shells], rows_of(loaded), rows_of(atoms[axis]))
+            rule = _FINE if number == len(passes) - 1 else _COARSE
+            _sum_over_grid(grid, passes[number], shells, scale, rule, rows_of(loaded), atoms, spare)
 
 
 @helper
@@ -104,24 +109,44 @@ def _place_nodes(axis: np.ndarray, before: int, count: int, spare: np.ndarray) -
 
 
 @helper
-def _evaluate(axis: np.ndarray, count: int, series: np.ndarray, prior: np.ndarray, data: Any, atoms: Any) -> None:
-    """At each cell's middle: the value, its prior, and the weighted signal of each shell. Sums start again from 0."""
-    edges, shells = rows_of(axis[EDGE]), len(series) - 1
+def _evaluate(axis: np.ndarray, count: int, series: np.ndarray, prior: np.ndarray) -> None:
+    """At each cell's middle: the value and its prior. Sums start again from 0."""
+    edges = rows_of(axis[EDGE])
     for node in range(count):
-        x = minimum(edges[node] + edges[node + 1] - 1, 1)
-        rows_of(axis[VALUE])[node] = value = chebyshev(series[shells], x)[0]
+        rows_of(axis[VALUE])[node] = value = chebyshev(series, _middle(edges, node))[0]
         of_value, of_rest = log(maximum(value, 1e-9)), log(maximum(1 - value, 1e-9))
         density = of_value * (prior[0] + prior[2] * of_value) + prior[1] * of_rest
         rows_of(axis[_LOG_PRIOR])[node] = density + log(maximum(edges[node + 1] - edges[node], 1e-9))
-        for shell in range(shells):
-            atoms[node * shells + shell] = data[shells + shell] * chebyshev(series[shell], x)[0]
         for field in range(MASS, SCALE_SQUARED + 1):
             rows_of(axis[field])[node] = spread(0)
 
 
 @helper
+def _weighted_signals(axis: np.ndarray, count: int, series: np.ndarray, data: Any, atoms: Any) -> None:
+    """Of each shell, at each cell's middle."""
+    shells = len(series)
+    for node in range(count):
+        x = _middle(rows_of(axis[EDGE]), node)
+        for shell in range(shells):
+            atoms[node * shells + shell] = data[shells + shell] * chebyshev(series[shell], x)[0]
+
+
+@helper
+def _middle(edges: Any, node: int) -> Any:
+    """From −1 to 1."""
+    return minimum(edges[node] + edges[node + 1] - 1, 1)
+
+
+@helper
 def _sum_over_grid(
-    grid: np.ndarray, counts: Any, shells: int, scale: np.ndarray, data: Any, atoms: np.ndarray, spare: np.ndarray
+    grid: np.ndarray,
+    counts: Any,
+    shells: int,
+    scale: np.ndarray,
+    rule: Any,
+    data: Any,
+    atoms: np.ndarray,
+    spare: np.ndarray,
 ) -> None:
     """The marginal posteriors of c, t₁ and t₂ into `grid`, (axes, FIELDS, nodes + 1, WIDTH), by a running log-sum-exp.
 
@@ -140,7 +165,7 @@ def _sum_over_grid(
             if volumes:
                 level = _with_unknown_noise(plane, shares, share_priors, counts[0], power, volumes % 2, spare)
             else:
-                level = _with_known_noise(plane, shares, share_priors, counts[0], scale[0], scale[1], spare)
+                level = _with_known_noise(plane, shares, share_priors, counts[0], scale, rule, spare)
             level += rows_of(grid[1, _LOG_PRIOR])[first] + rows_of(grid[2, _LOG_PRIOR])[second]
             if bits(level > top):
                 fade, top = exp(minimum(top - level, 0)), maximum(level, top)
@@ -172,15 +197,15 @@ def _rescale(grid: np.ndarray, counts: Any, factor: Any) -> None:
 
 @helper
 def _with_known_noise(
-    plane: Any, shares: Any, log_priors: Any, count: int, low: float, high: float, spare: np.ndarray
+    plane: Any, shares: Any, log_priors: Any, count: int, bounds: np.ndarray, rule: Any, spare: np.ndarray
 ) -> Any:
     """Put each c's probability, and that times m and m², into `spare`. Return the logarithm of their unit."""
     logs, level = rows_of(spare[3]), spread(-1e30)
     for node in range(count):
         norm, along, across = _at_share(plane, shares[node])
-        sd = 1 / sqrt(norm)
+        sd = inverse_sqrt(norm)
         beyond, rows_of(spare[0])[node], rows_of(spare[1])[node], rows_of(spare[2])[node] = _over_m(
-            along * sd * sd, sd, low, high
+            along * sd * sd, sd, bounds[0], bounds[1], rule
         )
         logs[node] = log_priors[node] - 0.5 * (across * sd * across * sd + beyond)
         level = maximum(logs[node], level)
@@ -202,9 +227,9 @@ def _with_unknown_noise(
     masses, bases, highest = rows_of(spare[0]), rows_of(spare[1]), spread(1e-30)
     for node in range(count):
         norm, _, across = _at_share(plane, shares[node])
-        q = plane[5] * norm + across * across
-        inverse = 1 / q
-        masses[node] = sqrt(norm if is_odd else q) * inverse
+        root = inverse_sqrt(plane[5] * norm + across * across)
+        inverse = root * root
+        masses[node] = sqrt(norm) * inverse if is_odd else root
         bases[node] = norm * inverse * prior_roots[node]
         highest = maximum(bases[node], highest)
     unit, least = 1 / highest, exp(spread(-30) / power)
@@ -280,7 +305,7 @@ def _plane(planes: np.ndarray, node: int) -> Any:
 
 
 @helper
-def _over_m(centre: Any, sd: Any, low: float, high: float) -> Any:
+def _over_m(centre: Any, sd: Any, low: float, high: float, rule: Any) -> Any:
     """For a Gaussian likelihood of m within its bounds: the least cost there, and the integrals of m, m² and m³.
 
     Fractions that are uniform over the simplex have a density proportional to m. The sums are Gauss–Legendre's.
@@ -291,9 +316,9 @@ def _over_m(centre: Any, sd: Any, low: float, high: float) -> Any:
     below, above = maximum(low - best, -reach), minimum(high - best, reach)
     middle, half = 0.5 * (above + below), 0.5 * (above - below)
     area, mean, square = spread(0), spread(0), spread(0)
-    for point in range(len(_POINTS)):
-        step = middle + _POINTS[point] * half
+    for point in range(rule.shape[1]):
+        step = middle + rule[0, point] * half
         m, t = best + step, step * precision
-        weight = _WEIGHTS[point] * m * exp(t * (-0.5 * t - z))
+        weight = rule[1, point] * m * exp(t * (-0.5 * t - z))
         area, mean, square = area + weight, mean + weight * m, square + weight * m * m
     return z * z, half * area, half * mean, half * square
