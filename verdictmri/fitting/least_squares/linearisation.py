@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 import numpy as np
+from llvmlite.binding import get_host_cpu_features
 
 from verdictmri.fitting.compiled.store import compile_source
 from verdictmri.fitting.compiled.tracing import ONE, Level, Listing, Traced
@@ -18,7 +19,7 @@ from verdictmri.models.shapes.base import Weighting
 from verdictmri.models.signal_model import Compartment, SignalModel
 
 _TABLE_ERROR = 2e-6
-_SUMS_AT_A_TIME = 24  # as many as stay in a processor's registers
+_SUMS_AT_A_TIME = 24 if get_host_cpu_features().get("avx512f") else 6  # as many as stay in the processor's registers
 # `solver.LINEARISE` says what the arguments are.
 _HEAD = """from verdictmri.fitting.compiled.lanes import chebyshev, exp, log, maximum, minimum, spread, sqrt
 
