@@ -12,7 +12,7 @@ from llvmlite import ir
 
 from verdictmri.fusion.operations import COMPARISONS, ELEMENTWISE, REDUCTIONS
 from verdictmri.fusion.planning import WIDTH, Constants, Earlier, Line, Loop, Rows, block_size
-from verdictmri.fusion.vectors import Vector, spread
+from verdictmri.fusion.vectors import Vector, align_stack, spread
 
 _INTEGER, _ADDRESS = ir.IntType(64), ir.PointerType()
 _AHEAD = 4 * WIDTH  # voxels, which are fetched from memory before they are needed
@@ -45,6 +45,7 @@ class _Function:
     def __init__(self, module: Any, name: str, *kinds: Any) -> None:
         self.function = ir.Function(module, ir.FunctionType(ir.VoidType(), kinds), name)
         self.function.attributes.add("noinline")
+        align_stack(self.function)
         self.builder, self.arguments = ir.IRBuilder(self.function.append_basic_block()), self.function.args
         for argument in (argument for argument in self.arguments if argument.type == _ADDRESS):
             argument.add_attribute("noalias")

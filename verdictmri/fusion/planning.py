@@ -183,7 +183,7 @@ class Plan:
 
 
 def block_size(is_double: bool) -> int:
-    return BLOCK // 2 if is_double else BLOCK
+    return BLOCK // 3 if is_double else BLOCK
 
 
 def _row_bytes(is_double: bool) -> int:

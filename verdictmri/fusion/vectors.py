@@ -20,6 +20,11 @@ def instruction(builder: Any, name: str, *values: Any) -> Any:
     )
 
 
+def align_stack(function: Any) -> None:
+    """Or vectors that are put aside may straddle two pages of memory, which can halve a thread's speed."""
+    function.attributes.alignstack = 64
+
+
 class Vector:
     """Each operator adds its instruction to the code. A truth value is 1 or 0, and NaN carries through as in torch."""
 
