@@ -56,7 +56,7 @@ def on_two_cores(signals, protocol):
     for method in ("dl", "nlls") if protocol is not PROSTATE else ("dl", "nlls", "amico", "bayes"):
         is_slow = method == "bayes" or (method == "nlls" and protocol is not PROSTATE)
         ratios = []
-        for some in [signals] if is_slow else [signals, np.tile(signals, (5, 1))]:
+        for some in [signals] if is_slow else [signals, phantom_voxels(protocol, 5 * len(signals), 40)[0]]:
             one, two = (timed(verdictmri.fit, some, protocol, method, nprocs=n, repeats=2)[0] for n in (1, 2))
             ratios.append(f"{one / two:.2f}")
         row(method, *ratios)

@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import asdict, dataclass
+from functools import lru_cache
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -62,7 +63,7 @@ class Weights:
             named = re.search("_([0-9a-f]{16})$", path.stem)
             if named and not sha256(content).hexdigest().startswith(named[1]):
                 raise ValueError("it is damaged, since its content does not match the checksum in its name")
-            return cls(_network(json.loads(metadata[_KEY]), safetensors.torch.load(content)), content)
+            return cls(_parsed(metadata[_KEY], content), content)
         except (OSError, ValueError, KeyError, TypeError, RuntimeError, safetensors.SafetensorError) as error:
             raise InputError(
                 f"{path}: cannot be used as weights: {error}. Use a file from `verdictmri train`."
@@ -93,6 +94,12 @@ def _checksum(description: dict[str, Any], tensors: dict[str, torch.Tensor]) -> 
     for name in sorted(tensors):
         digest.update(name.encode() + tensors[name].cpu().contiguous().numpy().tobytes())
     return digest.hexdigest()
+
+
+@lru_cache(maxsize=4)
+def _parsed(description: str, content: bytes) -> Network:
+    """Each scan of a study reads the same file. Whoever changes a network copies it first."""
+    return _network(json.loads(description), safetensors.torch.load(content))
 
 
 def _network(description: dict[str, Any], tensors: dict[str, torch.Tensor]) -> Network:

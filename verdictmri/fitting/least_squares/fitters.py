@@ -26,6 +26,7 @@ from verdictmri.models.normalisation import Voxels
 from verdictmri.models.signal_model import SignalModel
 
 _ROUNDING = 1e-12  # of each squared weight: a cost so small is not worth chasing in float32
+_FEW_VOLUMES_VALUES = 400_000
 
 
 class LeastSquares(CompartmentFitter):
@@ -44,14 +45,19 @@ class LeastSquares(CompartmentFitter):
         """From starts (unknowns, starts, voxels) to the best points (unknowns, voxels)."""
 
     def estimate(self, voxels: Voxels) -> Values:
-        targets = self.measurements.targets(voxels, self.noise_model)
+        targets = Targets(*(part.movedim(0, -1).contiguous() for part in self.fused(self._targets, voxels)))
         points = self.minimise(targets, self._starts(targets))
-        values = within_bounds(self.model, self.coordinates.arrays(points))  # against rounding
-        return values | dict(
-            zip(
-                self.model.deviations, self._sds(targets, self.coordinates.with_idle_shares_halved(points)), strict=True
-            )
-        )
+        values, at_points = self.fused(self._values, points.T)
+        return values | dict(zip(self.model.deviations, self._sds(targets, at_points.T.contiguous()), strict=True))
+
+    def _targets(self, voxels: Voxels) -> Targets:
+        """With the voxels first, as fused code gives them."""
+        return Targets(*(part.movedim(-1, 0) for part in self.measurements.targets(voxels, self.noise_model)))
+
+    def _values(self, points: Tensor) -> tuple[Values, Tensor]:
+        """From (voxels, unknowns): the parameters, and the points at which to take their SDs."""
+        values = within_bounds(self.model, self.coordinates.arrays(points.T))  # against rounding
+        return values, self.coordinates.with_idle_shares_halved(points.T).T
 
     def _sds(self, targets: Targets, points: Tensor) -> Tensor:
         (unknowns, voxels), measurements, echoes = points.shape, len(targets.signal), self.measurements.echoes
@@ -76,7 +82,10 @@ class BatchedLeastSquares(LeastSquares):
 
     def chunk_size(self) -> int:
         """An odd multiple of the lanes, since rows that lie a power of two apart crowd one another out of the cache."""
-        return (super().chunk_size() // WIDTH | 1) * WIDTH
+        usual = super().chunk_size()
+        # With few volumes, a usual chunk is done so soon that threads would wait for the interpreter.
+        size = max(usual, _FEW_VOLUMES_VALUES // len(self.protocol)) if self.fused.is_on else usual
+        return (size // WIDTH | 1) * WIDTH
 
     def minimise(self, targets: Targets, starts: Tensor) -> Tensor:
         unknowns, _, voxels = starts.shape
