@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import numpy as np
 
-_MOST_IN_MEMORY = 2**28  # bytes
+_MOST_IN_MEMORY = 2**29  # bytes
 
 
 class _FileMap(mmap.mmap):
