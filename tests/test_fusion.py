@@ -1,6 +1,9 @@
 """Fused code against torch, which runs the same source one operation at a time."""
 
 import logging
+import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -98,6 +101,15 @@ def test_any_count_and_layout_of_voxels(rearranged, voxels, order, is_shared, se
 def test_what_cannot_be_fused_runs_as_it_is(function):
     x = torch.randn(40, 3, generator=RANDOM)
     torch.testing.assert_close(fused.Fusion(10**6)(function, x), function(x), rtol=0, atol=0)
+
+
+def test_a_fit_and_its_training_load_neither_sympy_nor_torchs_compiler(tmp_path):
+    code = """import sys, numpy, verdictmri, verdictmri.fitting.options as options
+options.FitOptions.recipe, protocol = options.Recipe(steps=500, samples=2000), verdictmri.Protocol.read("prostate20")
+verdictmri.fit(numpy.tile(numpy.exp(-protocol.b), (30_000, 1)), protocol, sigma=0.01, device="cpu")
+print(*sorted({"llvmlite", "sympy", "torch._dynamo"} & sys.modules.keys()))"""
+    environment = os.environ | {"VERDICTMRI_CACHE": str(tmp_path)}
+    assert subprocess.check_output([sys.executable, "-c", code], env=environment, text=True).split() == ["llvmlite"]
 
 
 def test_damaged_code_is_made_again(tmp_path, monkeypatch):

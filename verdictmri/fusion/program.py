@@ -1,6 +1,7 @@
 """One function as machine code, with the tensors that go in and come out."""
 
 from collections.abc import Callable
+from threading import Lock
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from verdictmri.fusion.planning import WIDTH, Plan
 from verdictmri.fusion.recording import Recording
 
+_RECORDING = Lock()  # torch notes in one global whether any thread records
 Layout = tuple[tuple[int | None, Any], ...]  # for each leaf its place among the tensors, or else the leaf itself
 
 
@@ -26,7 +28,8 @@ class Program:
                 recording.note("input", (float(number),), (1, *tensor.shape[1:]), tensor.dtype)
                 for number, tensor in enumerate(examples)
             ]
-            leaves, self._structure = tree_flatten(function(inputs))
+            with _RECORDING, recording:
+                leaves, self._structure = tree_flatten(function(inputs))
             outputs, self._layout = distinct_tensors(leaves)
             for number, output in enumerate(outputs, start=len(inputs)):
                 serials = recording.stand_in(output).serials.numpy().flatten()

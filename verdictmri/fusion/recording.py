@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from verdictmri.fusion.operations import (
@@ -35,10 +36,35 @@ class Step(NamedTuple):
     keywords: tuple[str, ...] = ()  # the names of the last operands
 
 
-class Recording:
+class Recording(TorchDispatchMode):
+    """Within `with`, torch hands it each operation.
+
+    It raises NotImplementedError for what cannot be fused, such as a branch that depends on the voxel. The stand-in
+    could take the operations itself, but torch would then spend most of a second loading its distributed tensors.
+    """
+
     def __init__(self) -> None:
+        super().__init__()
         self.steps: list[Step] = []
         self.count = 0  # of serial numbers
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or torch would load its own compiler, only to turn it off
+
+    def __torch_dispatch__(self, function: Any, subclasses: Any, arguments: Any = (), named: Any = None) -> Any:
+        name, named = function.overloadpacket.__name__, named or {}
+        if StandIn not in subclasses:
+            return function(*arguments, **named)
+        if name.startswith("index") and any(isinstance(one, StandIn) for one in tree_leaves(arguments[1:])):
+            raise NotImplementedError("an index that depends on the voxel")
+        if not name.endswith("_"):
+            return _result(self, function, name, arguments, named)
+        if not isinstance(first := arguments[0], StandIn):
+            raise NotImplementedError(f"{name} on a constant")
+        result = arguments[1] if name == "copy_" else _result(self, function, name[:-1], arguments, named)
+        first.serials.copy_(self.stand_in(result, first.dtype).serials.clone())  # its views change with it
+        return first
 
     def note(
         self, operation: str, operands: tuple[Operand, ...], shape: Any, dtype: torch.dtype, keywords: Any = ()
@@ -46,7 +72,7 @@ class Recording:
         results = np.arange(self.count, self.count + torch.Size(shape).numel())
         self.count += len(results)
         self.steps.append(Step(operation, operands, results, dtype == torch.float64, tuple(keywords)))
-        return StandIn(self, torch.tensor(results).view(shape), dtype)
+        return StandIn(torch.tensor(results).view(shape), dtype)
 
     def elementwise(self, operation: str, *arguments: Any, dtype: torch.dtype | None = None, **named: Any) -> "StandIn":
         given = [*arguments, *named.values()]
@@ -62,7 +88,7 @@ class Recording:
         result = self.note(operation, tuple(_operand(one, shape) for one in given), shape, dtype, named)
         if operation not in COMPARISONS:
             return result
-        return StandIn(self, self.stand_in(result, torch.float32).serials, torch.bool)  # kept as a float32 0 or 1
+        return StandIn(self.stand_in(result, torch.float32).serials, torch.bool)  # kept as a float32 0 or 1
 
     def stand_in(self, tensor: Tensor, dtype: torch.dtype | None = None) -> "StandIn":
         """Also for a constant."""
@@ -79,7 +105,7 @@ class Recording:
         elif shape.numel() == 1:
             result = self.note(operation, (along.numpy().flatten(),), shape, dtype)
         else:
-            parts = [StandIn(self, part.reshape(shape), x.dtype) for part in along.unbind(-1)]
+            parts = [StandIn(part.reshape(shape), x.dtype) for part in along.unbind(-1)]
             result = reduce(lambda a, b: self.elementwise(REDUCTIONS[operation][0], a, b), parts)
         return self.elementwise("div", result, along.shape[-1]) if operation == "mean" else result
 
@@ -103,31 +129,19 @@ def _operand(argument: Any, shape: Any = None) -> Operand:
 
 
 class StandIn(Tensor):
-    """It raises NotImplementedError for what cannot be fused, such as a branch that depends on the voxel."""
+    """It works only within its `Recording`."""
 
-    recording: Recording
     serials: Tensor
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, recording: Recording, serials: Tensor, dtype: torch.dtype) -> "StandIn":
+    def __new__(cls, serials: Tensor, dtype: torch.dtype) -> "StandIn":
         self = Tensor._make_wrapper_subclass(cls, serials.shape, serials.stride(), dtype=dtype)
-        self.recording, self.serials = recording, serials
+        self.serials = serials
         return self
 
     @classmethod
     def __torch_dispatch__(cls, function: Any, _: Any, arguments: Any = (), named: Any = None) -> Any:
-        name, named = function.overloadpacket.__name__, named or {}
-        if name.startswith("index") and any(isinstance(one, StandIn) for one in tree_leaves(arguments[1:])):
-            raise NotImplementedError("an index that depends on the voxel")
-        listed = arguments[0] if name in ("cat", "stack") else arguments
-        recording, first = next(one for one in listed if isinstance(one, StandIn)).recording, listed[0]
-        if not name.endswith("_"):
-            return _result(recording, function, name, arguments, named)
-        if not isinstance(first, StandIn):
-            raise NotImplementedError(f"{name} on a constant")
-        result = arguments[1] if name == "copy_" else _result(recording, function, name[:-1], arguments, named)
-        first.serials.copy_(recording.stand_in(result, first.dtype).serials.clone())  # its views change with it
-        return first
+        raise RuntimeError(f"{function} on a stand-in outside its recording")
 
 
 def _result(recording: Recording, function: Any, name: str, arguments: Any, named: dict[str, Any]) -> Any:
@@ -135,11 +149,11 @@ def _result(recording: Recording, function: Any, name: str, arguments: Any, name
     if name in REARRANGEMENTS and isinstance(first, StandIn):
         moved = function(first.serials, *others, **named)
         if isinstance(moved, Tensor):
-            return StandIn(recording, moved, first.dtype)
-        return [StandIn(recording, part, first.dtype) for part in moved]
+            return StandIn(moved, first.dtype)
+        return [StandIn(part, first.dtype) for part in moved]
     if name in ("cat", "stack"):
         dtype = reduce(torch.promote_types, (part.dtype for part in first))
-        return StandIn(recording, function([recording.stand_in(one, dtype).serials for one in first], *others), dtype)
+        return StandIn(function([recording.stand_in(one, dtype).serials for one in first], *others), dtype)
     if name in FILLINGS or name == "new_full":
         value = others[1] if name == "new_full" else FILLINGS[name]
         shape = others[0] if others else first.shape

@@ -50,7 +50,7 @@ def as_fused_code(module: nn.Module, loss: Callable[..., Tensor], *example: Tens
             for layer in layers:
                 hooks.enter_context(layer.register_forward_hook(note))
             value = loss(*batch)
-            slopes = torch.autograd.grad(value / count, [probes[layer] for layer in layers], torch.ones_like(value))
+            slopes = torch.autograd.grad(value / count, [probes[layer] for layer in layers])
         return value, [inputs[layer] for layer in layers], slopes
 
     # While the code is made, each weight is its own place among them all. Its tables then say which weight goes where.

@@ -4,6 +4,7 @@ import json
 from contextlib import nullcontext
 from functools import partial
 from hashlib import sha256
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -74,12 +75,14 @@ def fit_scan(scan: Scan, inputs: Inputs, out: Path, options: FitOptions, overwri
     size = f"{len(scan.protocol)} volumes in {len(scan.series)} series"
     log.info("%s: fitting %s with %s (%s)", scan.name, model.name, options.label, size)
     volumes = in_background(partial(read_volumes, scan, threads), threads)
-    # These load torch, which takes as long as reading a brain.
+    # These load torch and ITK, which take as long as reading a brain.
     from verdictmri.models.prediction import predicted_images
     from verdictmri.pipeline import Pipeline
     from verdictmri.workflows.fit.report import Review, scan_report
     from verdictmri.workflows.fit.study import study_samples
 
+    if inputs.correct_motion and len(scan.series) > 1:
+        import_module("verdictmri.preprocess.registration")
     prepared = prepare_scan(scan, inputs, threads, may_be_all_noise=model.is_log_linear, volumes=volumes())
     del volumes  # it holds any series that lay on another grid
     fingerprint()  # now, so that it is of the files that were read
