@@ -1,5 +1,7 @@
 """The training loop, the paper's recipe, and how sure networks are."""
 
+from copy import deepcopy
+
 import numpy as np
 import pytest
 import torch
@@ -43,6 +45,20 @@ def test_fewer_samples_than_a_batch_can_be_trained_on_for_long(tmp_path):
     run("train", tmp_path / "net.safetensors", "--protocol", "prostate20", "--samples", 100, "--steps", 600)
     curve = read_table(*tmp_path.glob("*.tsv"))
     assert curve[-1]["training_loss"] < curve[0]["training_loss"] / 2
+
+
+@pytest.mark.parametrize("decoupled", [True, False])
+def test_the_steps_are_those_of_torchs_own_adam(decoupled):
+    ours, x = torch.nn.Linear(3, 2), torch.arange(6.0).view(2, 3)
+    theirs = deepcopy(ours)
+    plan = Plan(1, 5, 1, lambda _: 0.1, 0.3, (0.8, 0.9), None, decoupled=decoupled)
+    optimise(ours, by_autograd(ours, lambda _: ours(x) ** 2), lambda: torch.zeros(()), 5, plan, 0, "test")
+    adam = torch.optim.Adam(theirs.parameters(), 0.1, (0.8, 0.9), weight_decay=0.3, decoupled_weight_decay=decoupled)
+    for _ in range(5):
+        adam.zero_grad()
+        (theirs(x) ** 2).mean().backward()
+        adam.step()
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 
 
 def test_early_stopping_keeps_the_best_weights():

@@ -8,7 +8,6 @@ from copy import deepcopy
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.optim.adam import adam
 
 from verdictmri.devices import overriding
 from verdictmri.errors import InputError
@@ -35,7 +34,7 @@ def seeded(device: torch.device, *seeds: int) -> Iterator[None]:
 
 
 class _Adam:
-    """Around torch's function. Its class takes seconds to load, and starts any GPU even to train on the CPU."""
+    """Around torch's kernel. Its optimiser takes seconds to load, and starts any GPU even to train on the CPU."""
 
     def __init__(self, parameters: list[nn.Parameter], plan: Plan, saved: dict[int, dict[str, Tensor]]) -> None:
         self._parameters, self._plan, self.moments = parameters, plan, {}
@@ -48,21 +47,20 @@ class _Adam:
     def step(self, gradients: Sequence[Tensor | None], rate: float) -> None:
         used, plan = {n: gradient for n, gradient in enumerate(gradients) if gradient is not None}, self._plan
         means, squares, steps = ([self.moments[n][name] for n in used] for name in ("exp_avg", "exp_avg_sq", "step"))
-        adam(
+        torch._foreach_add_(steps, 1)
+        (torch._fused_adamw_ if plan.decoupled else torch._fused_adam_)(
             [self._parameters[n] for n in used],
             [gradient.contiguous() for gradient in used.values()],
             means,
             squares,
             [],
             steps,
-            fused=True,
-            decoupled_weight_decay=plan.decoupled,
-            amsgrad=False,
+            lr=rate,
             beta1=plan.betas[0],
             beta2=plan.betas[1],
-            lr=rate,
             weight_decay=plan.weight_decay,
             eps=1e-8,
+            amsgrad=False,
             maximize=False,
         )
 

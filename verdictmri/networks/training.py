@@ -105,7 +105,9 @@ def _fit_regressor(
     kept = width if recipe.is_paper else min(width, body_class(recipe.architecture).tuning.components)
     regressor = Regressor(recipe.architecture, network_settings(recipe), width, kept, targets.shape[1])
     regressor.to(features.device).calibrate(features[held_out:][:100_000], targets[held_out:], not recipe.is_paper)
-    inputs, targets = regressor.whiten(features), (targets - regressor.target_mean) / regressor.target_scale
+    inputs, targets = features.new_empty(samples, kept), (targets - regressor.target_mean) / regressor.target_scale
+    for chunk in chunks(samples, _SAMPLES_AT_A_TIME):
+        inputs[chunk] = regressor.whiten(features[chunk])
     sizes = _disturbance_sizes(regressor, plan.batch * disturbed)
     validated = slice(min(held_out, plan.validated or held_out))
 
