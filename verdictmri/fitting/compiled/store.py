@@ -5,7 +5,6 @@ import sys
 from collections.abc import Callable
 from functools import cache
 from hashlib import sha256
-from pathlib import Path
 from typing import Any
 
 import numba
@@ -18,7 +17,7 @@ from verdictmri.fusion.code_folder import COMPILING, code_folder
 def compile_function(function: Callable[..., Any], signature: Any) -> Any:
     """Machine code that releases the interpreter lock."""
     with COMPILING:
-        return _compiled(function, signature, code_folder())
+        return _compiled(function, signature)
 
 
 def compile_source(source: str, name: str, signature: Any) -> Any:
@@ -27,8 +26,7 @@ def compile_source(source: str, name: str, signature: Any) -> Any:
     The result can be given to other compiled functions, which then call it.
     """
     with COMPILING:
-        folder = code_folder()
-        compiled = _compiled(getattr(_module(source, folder), name), signature, folder)
+        compiled = _compiled(getattr(_module(source), name), signature)
         return _address(compiled, signature)
 
 
@@ -39,9 +37,9 @@ def _address(compiled: Any, signature: Any) -> Any:
 
 
 @cache
-def _compiled(function: Callable[..., Any], signature: Any, folder: Path) -> Any:
+def _compiled(function: Callable[..., Any], signature: Any) -> Any:
     config: Any = numba.config
-    usual, config.CACHE_DIR = config.CACHE_DIR, str(folder)
+    usual, config.CACHE_DIR = config.CACHE_DIR, str(code_folder())
     try:
         return numba.njit(signature, cache=True, nogil=True, error_model="numpy", _nrt=False)(function)
     finally:
@@ -49,8 +47,8 @@ def _compiled(function: Callable[..., Any], signature: Any, folder: Path) -> Any
 
 
 @cache
-def _module(source: str, folder: Path) -> Any:
-    path = folder / f"verdictmri_model_{sha256(source.encode()).hexdigest()[:16]}.py"
+def _module(source: str) -> Any:
+    path = code_folder() / f"verdictmri_model_{sha256(source.encode()).hexdigest()[:16]}.py"
     if not path.exists() or path.read_text() != source:
         replace_bytes(path, source.encode())
     specification: Any = importlib.util.spec_from_file_location(path.stem, path)
