@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -9,6 +10,7 @@ pytest.register_assert_rewrite("datasets")
 from datasets import Study, program, write_shells  # noqa: E402
 from oracle import BRAIN, PROSTATE, measure, random_tissue  # noqa: E402
 
+gc.set_threshold(200_000)  # as the command line does: torch's many lasting objects make each collection slow
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 

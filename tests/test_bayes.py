@@ -94,11 +94,13 @@ def test_the_prostate_agrees_with_a_markov_chain(model, snr):
     noise = (1000 / snr / signals[..., 0])[:, None]
     measured = np.sqrt((np.square(signals[..., 1:].mean(2) / signals[..., 0])[:, None] - noise**2).clip(0))
     b, radii = PROSTATE[1::4, 0] / 1000, np.linspace(0.01, 15.1, 1000)
-    cells = [sphere(row[0] / 1000, *row[4:6], radii, 2.0) for row in PROSTATE[1::4]]
+    cells = np.column_stack([sphere(row[0] / 1000, *row[4:6], radii, 2.0) for row in PROSTATE[1::4]])
 
     def log_density(points):
         fic, fee, radius, dee = np.moveaxis(points, -1, 0)[..., None]
-        predicted = fic * np.concatenate([np.interp(radius, radii, one) for one in cells], axis=-1)
+        below, part = np.divmod(((radius - radii[0]) / (radii[1] - radii[0])).clip(0, len(radii) - 1.001), 1)
+        below = below[..., 0].astype(int)
+        predicted = fic * (cells.take(below, 0) * (1 - part) + cells.take(below + 1, 0) * part)
         predicted += fee * np.exp(-b * (dee if "dee" in model else 2)) + (1 - fic - fee) * astrosticks(b, 8)
         inside = (points > [0, 0, 0.01, 0.5]).all(-1) & (points < [1, 1, 15.1, 3]).all(-1) & (fic + fee < 1)[..., 0]
         return np.where(
