@@ -16,14 +16,12 @@ from common import describe_machine, header, phantom_voxels, row, timed
 
 from verdictmri import Protocol
 
-VOXELS = 10_000
+VOXELS = 40_000
 MODELS = {"verdict-prostate": "prostate20", "verdict-prostate-dee": "prostate20", "ivim": "neck12"}
-BAYES = """import sys, time, numpy, verdictmri
+BAYES = """import sys, timeit, numpy, verdictmri
 signals, protocol = numpy.load("signals.npy"), verdictmri.Protocol.read(sys.argv[2])
-verdictmri.fit(signals[:100], protocol, "bayes", signal_model=sys.argv[1], nprocs=1)
-start = time.perf_counter()
-verdictmri.fit(signals, protocol, "bayes", signal_model=sys.argv[1], nprocs=1)
-print(time.perf_counter() - start)"""
+fit = lambda: verdictmri.fit(signals, protocol, "bayes", signal_model=sys.argv[1], nprocs=1)
+print(min(timeit.repeat(fit, number=1, repeat=2)))  # the first also compiles"""
 
 
 def python(checkout, scratch, *arguments):
