@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from bids import BIDSLayout
 from datasets import assert_same, program, read_maps, run
 
 import verdictmri
@@ -62,11 +63,8 @@ def test_phantoms_and_maps_are_valid_bids(study):
     for dataset in (study.bids, study.bids / "derivatives/truth", study.out):
         issues = json.loads(succeeds("bids-validator-deno", dataset, "--format", "json"))["issues"]["issues"]
         assert [issue for issue in issues if issue["severity"] == "error"] == []
-    # In a process of its own, since pybids leaves its databases open.
-    code = """import sys, bids
-layout = bids.BIDSLayout(sys.argv[1], derivatives=sys.argv[2])
-print(len(layout.get(scope="verdictmri", subject="02", desc="resnet", suffix="dwimap", extension=".nii.gz")))"""
-    assert int(subprocess.check_output([sys.executable, "-c", code, study.bids, study.out])) == 13
+    layout = BIDSLayout(study.bids, derivatives=study.out)
+    assert len(layout.get(scope="verdictmri", subject="02", desc="resnet", suffix="dwimap", extension=".nii.gz")) == 13
 
 
 def test_the_gpu_check_needs_only_torch_numpy_and_scipy():
