@@ -13,7 +13,7 @@ from verdictmri.fusion.operations import REDUCTIONS
 from verdictmri.fusion.recording import Operand, Recording, Step
 
 WIDTH = 16
-BLOCK = 6  # the results of a matrix product whose sums fill a processor's registers
+_BLOCK, _DOUBLE_BLOCK = 6, 2  # the most results of a matrix product whose sums stay in a processor's registers
 _ALONE = ("input", "output", "product")  # each is a loop of its own
 
 
@@ -183,7 +183,7 @@ class Plan:
 
 
 def block_size(is_double: bool) -> int:
-    return BLOCK // 3 if is_double else BLOCK
+    return _DOUBLE_BLOCK if is_double else _BLOCK
 
 
 def _row_bytes(is_double: bool) -> int:

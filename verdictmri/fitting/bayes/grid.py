@@ -55,7 +55,7 @@ class GridPosterior(CompartmentFitter):
             self._series,
             self.log_priors().astype(np.float32),
             np.array([min(low, high - 1e-4), high, self.equation.volumes * self.model.fits_s0], np.float32),
-            _room(3, room * shells),
+            _room(2, room * shells),
             _room(integration.SPARE, room),
             _room(2 * shells + 1),
             grids,

@@ -74,10 +74,11 @@ def integrate(
                 count = passes[number, axis]
                 _place_nodes(grid[axis], passes[number - 1, axis] if number else 0, count, spare)
                 _evaluate(grid[axis], count, series[axis, shells], priors[axis])
-                if axis:
-                    _weighted_signals(grid[axis], count, series[axis, :shells], rows_of(loaded), rows_of(atoms[axis]))
-            rule = _FINE if number == len(passes) - 1 else _COARSE
-            _sum_over_grid(grid, passes[number], shells, scale, rule, rows_of(loaded), atoms, spare)
+            for atom, axis in enumerate(range(1, 3)):  # A along t₁, and B along t₂
+                count = passes[number, axis]
+                _weighted_signals(grid[axis], count, series[axis, :shells], rows_of(loaded), rows_of(atoms[atom]))
+            quadrature = _FINE if number == len(passes) - 1 else _COARSE
+            _sum_over_grid(grid, passes[number], shells, scale, quadrature, rows_of(loaded), atoms, spare)
 
 
 @helper
@@ -123,7 +124,7 @@ def _evaluate(axis: np.ndarray, count: int, series: np.ndarray, prior: np.ndarra
 
 @helper
 def _weighted_signals(axis: np.ndarray, count: int, series: np.ndarray, data: Any, atoms: Any) -> None:
-    """Of each shell, at each cell's middle."""
+    """Fill `atoms`, (nodes × shells), with a compartment's signal less V at each node, times the shell's weight."""
     shells = len(series)
     for node in range(count):
         x = _middle(rows_of(axis[EDGE]), node)
@@ -133,7 +134,7 @@ def _weighted_signals(axis: np.ndarray, count: int, series: np.ndarray, data: An
 
 @helper
 def _middle(edges: Any, node: int) -> Any:
-    """From −1 to 1."""
+    """A cell's middle, from −1 to 1 as Chebyshev's series take it."""
     return minimum(edges[node] + edges[node + 1] - 1, 1)
 
 
@@ -143,7 +144,7 @@ def _sum_over_grid(
     counts: Any,
     shells: int,
     scale: np.ndarray,
-    rule: Any,
+    quadrature: Any,
     data: Any,
     atoms: np.ndarray,
     spare: np.ndarray,
@@ -159,13 +160,13 @@ def _sum_over_grid(
     if volumes:
         _to_roots(share_priors, counts[0], power)
     for first in range(counts[1]):
-        _in_their_planes(rows_of(atoms[1, first * shells :]), rows_of(atoms[2]), data, shells, counts[2], spare[4:])
+        _in_their_planes(rows_of(atoms[0, first * shells :]), rows_of(atoms[1]), data, shells, counts[2], spare[4:])
         for second in range(counts[2]):
             plane = _plane(spare[4:], second)
             if volumes:
                 level = _with_unknown_noise(plane, shares, share_priors, counts[0], power, volumes % 2, spare)
             else:
-                level = _with_known_noise(plane, shares, share_priors, counts[0], scale, rule, spare)
+                level = _with_known_noise(plane, shares, share_priors, counts[0], scale, quadrature, spare)
             level += rows_of(grid[1, _LOG_PRIOR])[first] + rows_of(grid[2, _LOG_PRIOR])[second]
             if bits(level > top):
                 fade, top = exp(minimum(top - level, 0)), maximum(level, top)
@@ -197,15 +198,18 @@ def _rescale(grid: np.ndarray, counts: Any, factor: Any) -> None:
 
 @helper
 def _with_known_noise(
-    plane: Any, shares: Any, log_priors: Any, count: int, bounds: np.ndarray, rule: Any, spare: np.ndarray
+    plane: Any, shares: Any, log_priors: Any, count: int, bounds: np.ndarray, quadrature: Any, spare: np.ndarray
 ) -> Any:
-    """Put each c's probability, and that times m and m², into `spare`. Return the logarithm of their unit."""
+    """Put each c's probability, and that times m and m², into `spare`. Return the logarithm of their unit.
+
+    `bounds` starts with those of m. `quadrature` is Gauss–Legendre's points and weights, (2, points).
+    """
     logs, level = rows_of(spare[3]), spread(-1e30)
     for node in range(count):
         norm, along, across = _at_share(plane, shares[node])
         sd = inverse_sqrt(norm)
         beyond, rows_of(spare[0])[node], rows_of(spare[1])[node], rows_of(spare[2])[node] = _over_m(
-            along * sd * sd, sd, bounds[0], bounds[1], rule
+            along * sd * sd, sd, bounds[0], bounds[1], quadrature
         )
         logs[node] = log_priors[node] - 0.5 * (across * sd * across * sd + beyond)
         level = maximum(logs[node], level)
@@ -227,10 +231,10 @@ def _with_unknown_noise(
     masses, bases, highest = rows_of(spare[0]), rows_of(spare[1]), spread(1e-30)
     for node in range(count):
         norm, _, across = _at_share(plane, shares[node])
-        root = inverse_sqrt(plane[5] * norm + across * across)
-        inverse = root * root
-        masses[node] = sqrt(norm) * inverse if is_odd else root
-        bases[node] = norm * inverse * prior_roots[node]
+        over_root_q = inverse_sqrt(plane[5] * norm + across * across)
+        over_q = over_root_q * over_root_q
+        masses[node] = sqrt(norm) * over_q if is_odd else over_root_q
+        bases[node] = norm * over_q * prior_roots[node]
         highest = maximum(bases[node], highest)
     unit, least = 1 / highest, exp(spread(-30) / power)
     for node in range(count):
@@ -305,7 +309,7 @@ def _plane(planes: np.ndarray, node: int) -> Any:
 
 
 @helper
-def _over_m(centre: Any, sd: Any, low: float, high: float, rule: Any) -> Any:
+def _over_m(centre: Any, sd: Any, low: float, high: float, quadrature: Any) -> Any:
     """For a Gaussian likelihood of m within its bounds: the least cost there, and the integrals of m, m² and m³.
 
     Fractions that are uniform over the simplex have a density proportional to m. The sums are Gauss–Legendre's.
@@ -316,9 +320,9 @@ def _over_m(centre: Any, sd: Any, low: float, high: float, rule: Any) -> Any:
     below, above = maximum(low - best, -reach), minimum(high - best, reach)
     middle, half = 0.5 * (above + below), 0.5 * (above - below)
     area, mean, square = spread(0), spread(0), spread(0)
-    for point in range(rule.shape[1]):
-        step = middle + rule[0, point] * half
+    for point in range(quadrature.shape[1]):
+        step = middle + quadrature[0, point] * half
         m, t = best + step, step * precision
-        weight = rule[1, point] * m * exp(t * (-0.5 * t - z))
+        weight = quadrature[1, point] * m * exp(t * (-0.5 * t - z))
         area, mean, square = area + weight, mean + weight * m, square + weight * m * m
     return z * z, half * area, half * mean, half * square

@@ -42,7 +42,7 @@ def new_rows(count: int) -> np.ndarray:
 
 def _as_lanes(context: Any, builder: Any, value: Any, kind: Any) -> Any:
     """A plain number stands for itself in every lane."""
-    vectors.align_stack(builder.function)
+    vectors.align_stack(builder.function)  # here, since every function that computes with lanes comes by
     if isinstance(kind, _LanesType):
         return value
     return vectors.spread(builder, context.cast(builder, value, kind, types.float32), WIDTH)

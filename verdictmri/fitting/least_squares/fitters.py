@@ -26,7 +26,7 @@ from verdictmri.models.normalisation import Voxels
 from verdictmri.models.signal_model import SignalModel
 
 _ROUNDING = 1e-12  # of each squared weight: a cost so small is not worth chasing in float32
-_FEW_VOLUMES_VALUES = 400_000
+_LEAST_FUSED_VALUES = 400_000  # voxels × volumes of a chunk
 
 
 class LeastSquares(CompartmentFitter):
@@ -51,7 +51,7 @@ class LeastSquares(CompartmentFitter):
         return values | dict(zip(self.model.deviations, self._sds(targets, at_points.T.contiguous()), strict=True))
 
     def _targets(self, voxels: Voxels) -> Targets:
-        """With the voxels first, as fused code gives them."""
+        """As (voxels, measurements), since fused code takes and gives the voxels first. `estimate` turns them back."""
         return Targets(*(part.movedim(-1, 0) for part in self.measurements.targets(voxels, self.noise_model)))
 
     def _values(self, points: Tensor) -> tuple[Values, Tensor]:
@@ -84,7 +84,7 @@ class BatchedLeastSquares(LeastSquares):
         """An odd multiple of the lanes, since rows that lie a power of two apart crowd one another out of the cache."""
         usual = super().chunk_size()
         # With few volumes, a usual chunk is done so soon that threads would wait for the interpreter.
-        size = max(usual, _FEW_VOLUMES_VALUES // len(self.protocol)) if self.fused.is_on else usual
+        size = max(usual, _LEAST_FUSED_VALUES // len(self.protocol)) if self.fused.is_on else usual
         return (size // WIDTH | 1) * WIDTH
 
     def minimise(self, targets: Targets, starts: Tensor) -> Tensor:
