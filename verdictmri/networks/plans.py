@@ -9,7 +9,7 @@ from verdictmri.networks.architectures.base import body_class, complete_settings
 from verdictmri.networks.recipe import Recipe
 
 HELD_OUT_SHARE = 0.2
-_SAMPLES_PER_STEP, _VOLUMES_PER_STEP = 90, 81_000  # the second limits the time spent simulating a very long protocol
+_LONG_PROTOCOL = 900  # volumes; a longer one gets fewer samples, which limits the time spent simulating
 _FINE_TUNING_STEPS = 1000
 _ROUNDS, _WARM_UP_SHARE = 20, 0.03
 
@@ -38,8 +38,9 @@ def sample_count(recipe: Recipe, volumes: int) -> int:
     """With those that are held out."""
     if recipe.samples or recipe.is_paper:
         return recipe.samples or 1_000_000
-    steps = recipe.steps or body_class(recipe.architecture).tuning.steps
-    return max(2000, min(steps * min(_SAMPLES_PER_STEP, _VOLUMES_PER_STEP // volumes), 10_000_000))
+    tuning = body_class(recipe.architecture).tuning
+    per_step = tuning.samples_per_step * _LONG_PROTOCOL // max(volumes, _LONG_PROTOCOL)
+    return max(2000, min((recipe.steps or tuning.steps) * per_step, 10_000_000))
 
 
 def plan_for(recipe: Recipe, training_samples: int) -> Plan:

@@ -51,9 +51,8 @@ def train(
     identity = ProtocolIdentity.of(protocol, model)
     network_settings(recipe)  # refused before anything is simulated
     samples = _checked_count(recipe, len(identity.protocol(False)), 6 * len(identity.shells))
-    checkpoint = progress and Checkpoint.of(
-        progress.folder, [FEATURES_VERSION, model, identity, recipe, device.type], progress.curve
-    )
+    decisive = [FEATURES_VERSION, model, identity, recipe, body_class(recipe.architecture).tuning, device.type]
+    checkpoint = progress and Checkpoint.of(progress.folder, decisive, progress.curve)
     # One thread: the weights then do not depend on --nprocs, and most networks are too small to gain from more.
     with reproducible(), seeded(device, recipe.seed):
         generator = torch.Generator(device).manual_seed(recipe.seed)
@@ -78,7 +77,8 @@ def train_on_paper_data(
     """From every volume to the paper's targets. Only for comparisons: it knows one pose and half of all axes."""
     network_settings(recipe)
     samples, targets = _checked_count(recipe, len(protocol), len(protocol)), PaperTargets(model)
-    checkpoint = Checkpoint.of(progress.folder, [model, protocol.digest, snr, recipe, device.type], progress.curve)
+    decisive = [model, protocol.digest, snr, recipe, body_class(recipe.architecture).tuning, device.type]
+    checkpoint = Checkpoint.of(progress.folder, decisive, progress.curve)
     with reproducible(), seeded(device, recipe.seed):
         generator = torch.Generator(device).manual_seed(recipe.seed)
         truth = targets.sample(samples, generator)

@@ -26,6 +26,7 @@ class Tuning(NamedTuple):
     batch: int = 384
     learning_rate: float = 6e-3
     components: int = 64  # the most principal components of the inputs that are kept
+    samples_per_step: int = 90  # that are simulated; far fewer than a batch, so each is seen several times
 
 
 class Body(nn.Module):

@@ -6,7 +6,9 @@ from verdictmri.networks.architectures.base import ACTIVATIONS, Body, Tuning, pe
 
 
 class ResNet(Body):
-    tuning = Tuning({"width": 64, "activation": "silu"}, steps=12_000)
+    tuning = Tuning(
+        {"width": 64, "activation": "silu"}, steps=4000, batch=1024, learning_rate=0.018, samples_per_step=270
+    )
     is_plain_dense = True
 
     def __init__(self, inputs: int, outputs: int, width: int = 150, blocks: int = 2, activation: str = "relu") -> None:
