@@ -25,13 +25,11 @@ def find_echoes(protocol: Protocol, is_b0: np.ndarray | None = None, fitted: np.
     weighted = ~is_b0 if fitted is None else fitted
     in_b0_only_series = ~np.isin(protocol.series, protocol.series[~is_b0])
     echoes = []
-    for series, label in np.unique(np.stack([protocol.series, labels], axis=1)[weighted], axis=0):
+    for series, label in sorted(set(zip(protocol.series[weighted].tolist(), labels[weighted].tolist(), strict=True))):
         in_series, b0s = protocol.series == series, is_b0 & (labels == label)
         choices = (b0s & in_series, b0s & in_b0_only_series, b0s)
         chosen = next((choice for choice in choices if choice.any()), b0s)
-        echoes.append(
-            Echo(int(series), np.flatnonzero(weighted & in_series & (labels == label)), np.flatnonzero(chosen))
-        )
+        echoes.append(Echo(series, np.flatnonzero(weighted & in_series & (labels == label)), np.flatnonzero(chosen)))
     return echoes
 
 
@@ -43,6 +41,8 @@ def echo_labels(protocol: Protocol) -> np.ndarray:
     known = np.isfinite(protocol.te_ms)
     times = np.unique(protocol.te_ms[known])
     starts = times[np.diff(times, prepend=-np.inf) > TE_TOLERANCE_MS]
+    if known.all():
+        return np.searchsorted(starts, protocol.te_ms, side="right") - 1
     keys = np.zeros((len(protocol), 4))
     keys[known, 0] = np.searchsorted(starts, protocol.te_ms[known], side="right")
     pulses = np.nan_to_num(np.stack([protocol.small_delta_ms, protocol.big_delta_ms, protocol.cycles], axis=1))

@@ -300,11 +300,11 @@ class Protocol:
         """Ordered by TE, Δ, δ, the other settings and b, whatever the order of the volumes."""
         timings = np.nan_to_num(np.roll(self.settings, 3, axis=0))
         order = np.lexsort((self.bvals, *timings))
+        b, jitter, settings = self.bvals.tolist(), b_jitter(self.bvals).tolist(), timings.T.tolist()
         members: list[list[int]] = []
-        for volume in order[~self.is_b0[order]]:
+        for volume in order[~self.is_b0[order]].tolist():
             first = members[-1][0] if members else volume
-            near = self.bvals[volume] - self.bvals[first] <= b_jitter(self.bvals[first])
-            if members and near and (timings[:, volume] == timings[:, first]).all():
+            if members and b[volume] - b[first] <= jitter[first] and settings[volume] == settings[first]:
                 members[-1].append(volume)
             else:
                 members.append([volume])

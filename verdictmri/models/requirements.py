@@ -1,5 +1,7 @@
 """Whether a protocol holds enough to fit a signal model."""
 
+import math
+
 import numpy as np
 
 from verdictmri.acquisition.echoes import TE_TOLERANCE_MS
@@ -64,7 +66,8 @@ def _require_shells(model: SignalModel, fitted: Protocol) -> None:
     def weighting(shell: Shell) -> tuple[float, ...]:
         pulses = (shell.small_delta_ms, shell.big_delta_ms, shell.cycles) if model.needs_timings else ()
         nominal_b = round(shell.b, -1) if shell.b > B0_THRESHOLD else shell.b
-        return tuple(np.nan_to_num([nominal_b, *pulses, shell.te_ms if model.has_relaxation else 0, shell.tr_ms]))
+        settings = nominal_b, *pulses, shell.te_ms if model.has_relaxation else 0, shell.tr_ms
+        return tuple(0 if math.isnan(setting) else setting for setting in settings)
 
     count = len(set(map(weighting, fitted.shells)))
     # The directions give the axis, and anisotropy tells of one more unknown. Every other one needs a shell.

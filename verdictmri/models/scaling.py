@@ -24,8 +24,9 @@ def as_seen(model: SignalModel, protocol: Protocol) -> Protocol:
 
 def in_b_range(model: SignalModel, protocol: Protocol) -> np.ndarray:
     """By the nominal b of each shell, so that jitter does not split one."""
-    low, high = model.b_range or (0, np.inf)
-    b = np.zeros(len(protocol))
+    if not model.b_range:
+        return np.ones(len(protocol), bool)
+    (low, high), b = model.b_range, np.zeros(len(protocol))
     for shell in as_seen(model, protocol).shells:
         b[shell.volumes] = shell.b
     return (b >= 0.98 * low) & (b <= 1.02 * high)

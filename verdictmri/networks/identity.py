@@ -92,6 +92,8 @@ class ProtocolIdentity:
         return self.differences(ProtocolIdentity.of(protocol, model))
 
     def differences(self, scan: "ProtocolIdentity") -> list[str]:
+        if self == scan:
+            return []
         if len(self.shells) != len(scan.shells):
             return [
                 f"it has {len(self.shells)} shells ({listing(self.shells, 20)}), "
