@@ -60,7 +60,7 @@ def test_a_scan_on_disk_takes_no_memory_once_it_is_read(all_is_large):
     before = resident_bytes()
     table = VoxelTable(large_arrays.copy_volumes(source, target=large_arrays.new_volumes(source.shape)))
     assert (table.rows(np.arange(0, len(table), 700)) == np.arange(50)).all()
-    assert (table.means(np.arange(50)) == 24.5).all()
+    assert (table.mean(np.arange(50)) == 24.5).all()
     assert resident_bytes() - before < table.data.nbytes / 5
 
 

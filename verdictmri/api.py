@@ -135,6 +135,7 @@ def fit(
         GivenNoise(noise.sigma, levels if is_image else None, noise.floor),
         None if mask is None else inside,
         is_image=is_spatial,
+        threads=options.threads,
     )
     for volume, slices, _ in prepared.dropouts:
         log.warning(

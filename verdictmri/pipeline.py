@@ -30,7 +30,7 @@ from verdictmri.preprocess.measured import Measured
 from verdictmri.preprocess.signals import Signals
 from verdictmri.preprocess.spatial import Pooled
 from verdictmri.preprocess.suitability import require_suitable_signals
-from verdictmri.runtime import allotted_cores, chunks, in_threads, log
+from verdictmri.runtime import chunks, in_threads, log
 
 _SAMPLE_VOXELS, _SAMPLE_VALUES = 20_000, 4_000_000
 _LEVELLED_AT_A_TIME = 2**15
@@ -81,7 +81,7 @@ class Pipeline:
 
     def run(self, signals: Signals, mask: np.ndarray, voxel_size: ArrayLike | None = None) -> Fitted:
         """`mask` has the shape of the grid. `voxel_size` is in mm; without it, the axes need not be space."""
-        rows, threads = signals.fittable(mask), self.options.nprocs or allotted_cores()
+        rows, threads = signals.fittable(mask), self.options.threads
         protocol = self._with_b0s_as_acquired(signals, rows)
         require_suitable_signals(signals, rows, self.model)
         self._require_known_noise(signals)

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import math
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -87,6 +88,16 @@ def chunks(whole: int | slice, size: int) -> list[slice]:
     """Of a count, or of a slice with a start and a stop."""
     first, end = (whole.start, whole.stop) if isinstance(whole, slice) else (0, whole)
     return [slice(start, min(start + size, end)) for start in range(first, end, size)]
+
+
+def equal_chunks(whole: int | slice, about: int) -> list[slice]:
+    """One, or an even number of about equal chunks, so that no thread is left to work alone at the end.
+
+    Their size is an odd multiple of 16: rows that lie a power of two apart crowd one another out of the cache.
+    """
+    length = whole.stop - whole.start if isinstance(whole, slice) else whole
+    count = 1 if length <= about else 2 * math.ceil(length / about / 2)
+    return chunks(whole, 16 * (math.ceil(length / count / 16) | 1))
 
 
 @contextmanager

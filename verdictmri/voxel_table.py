@@ -1,24 +1,27 @@
 """An array of shape (..., volumes), seen as one row per voxel without copying it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Literal
 
 import numpy as np
 
 from verdictmri.large_arrays import is_on_disk, release
-from verdictmri.runtime import chunks
+from verdictmri.runtime import chunks, equal_chunks, in_threads
 
-_VALUES_AT_A_TIME = 2**23
+_VALUES_AT_A_TIME, _ROWS_AT_A_TIME = 2**23, 2**17
+_TURNED_AT_A_TIME = 2**16  # values, which must stay in the processor's cache meanwhile
+
+Volumes = list[np.ndarray]  # each has a value for each row
 
 
 class VoxelTable:
     """Rows follow the array's own memory order, which for NIfTI data is Fortran's."""
 
-    def __init__(self, signals: np.ndarray) -> None:
-        self.grid = signals.shape[:-1]
+    def __init__(self, signals: np.ndarray, threads: int = 1) -> None:
+        """`threads` is how many may work on it at once. No result depends on that."""
+        self.grid, self.threads = signals.shape[:-1], threads
         self.order: Literal["C", "F"] = "F" if np.isfortran(signals) else "C"
         self.data = signals.reshape(-1, signals.shape[-1], order=self.order)
-        self._gathered: tuple[np.ndarray, np.ndarray] = np.zeros(0, int), np.zeros((0, len(self)))
 
     def __len__(self) -> int:
         return len(self.data)
@@ -44,26 +47,51 @@ class VoxelTable:
             return self.data[voxels[0] : voxels[-1] + 1]
         return self.rows(voxels)
 
-    def volumes(self, numbers: np.ndarray) -> Iterator[np.ndarray]:
-        """Each of these as one value for each row. They must not be changed."""
-        if self.order == "C":
-            # This is a pass through all of the array, and the b0s are asked for twice.
-            if not np.array_equal(self._gathered[0], numbers):
-                self._gathered = numbers, self.data.take(numbers, axis=1).T.copy()
-            yield from self._gathered[1]
-            return
-        for number in numbers:
-            yield self.data[:, number]
-            release(self.data)
+    def each[Item, Result](self, work: Callable[[Item], Result], items: list[Item]) -> list[Result]:
+        """`map` in the table's threads, for work that reads a part of it."""
 
-    def means(self, *groups: np.ndarray) -> np.ndarray:
-        """Of each group of volumes: float32, (groups, rows)."""
-        totals, volumes = np.zeros((len(groups), len(self)), np.float32), self.volumes(np.concatenate(groups))
-        with np.errstate(invalid="ignore", over="ignore"):
-            for volume, number in zip(volumes, np.repeat(range(len(groups)), list(map(len, groups))), strict=True):
-                totals[number] += volume
-        totals /= np.array([[len(group)] for group in groups], np.float32)
-        return totals
+        def do(item: Item) -> Result:
+            with np.errstate(invalid="ignore", over="ignore"):  # a voxel may hold anything
+                result = work(item)
+            release(self.data)
+            return result
+
+        return list(in_threads(do, items, self.threads))
+
+    def in_parts[Result](self, work: Callable[[slice], Result]) -> list[Result]:
+        """The same for all rows, some at a time."""
+        return self.each(work, equal_chunks(len(self), _ROWS_AT_A_TIME))
+
+    def volumes(self, *groups: np.ndarray) -> list[Volumes]:
+        """For each group of numbers, those volumes, each in one piece of memory. They must not be changed."""
+        if self.order == "F":
+            return [[self.data[:, number] for number in group] for group in groups]
+        numbers = np.unique(np.concatenate(groups))
+        turned = np.empty((len(numbers), len(self)), self.data.dtype)
+
+        def turn(rows: slice) -> None:
+            for some in chunks(rows, max(16, _TURNED_AT_A_TIME // len(numbers))):
+                turned[:, some] = self.data[some].take(numbers, axis=1).T
+
+        self.in_parts(turn)
+        return [[turned[place] for place in numbers.searchsorted(group)] for group in groups]
+
+    def means(self, groups: list[Volumes]) -> np.ndarray:
+        """Of each group: float32, (groups, rows)."""
+        means = np.zeros((len(groups), len(self)), np.float32)
+
+        def average(rows: slice) -> None:
+            for mean, volumes in zip(means[:, rows], groups, strict=True):
+                for volume in volumes:
+                    mean += volume[rows]
+                mean /= len(volumes)
+
+        self.in_parts(average)
+        return means
+
+    def mean(self, numbers: np.ndarray) -> np.ndarray:
+        """Of these volumes, for each row."""
+        return self.means(self.volumes(numbers))[0]
 
     def flatten(self, image: np.ndarray) -> np.ndarray:
         """A value for each row; or several, if the image has more axes than the grid."""

@@ -11,6 +11,7 @@ from verdictmri.models import builtin
 from verdictmri.models.choice import ModelChoice
 from verdictmri.models.signal_model import SignalModel
 from verdictmri.networks.recipe import Recipe
+from verdictmri.runtime import allotted_cores
 
 # Raised whenever the same inputs and options come to give other maps. Maps of two revisions are never pooled.
 REVISION = 4
@@ -70,6 +71,10 @@ class FitOptions:
             object.__setattr__(self, "physics", replace(self.physics, model=builtin.load(usual)))
         if self.physics.model:
             self.require_fit(self.physics.applied_to(self.physics.model))
+
+    @property
+    def threads(self) -> int:
+        return self.nprocs or allotted_cores()
 
     def refusal(self, model: SignalModel) -> str | None:
         """Why this fitter cannot fit the model."""

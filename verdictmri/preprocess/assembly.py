@@ -83,12 +83,12 @@ def assemble(
     for number in numbers:
         if not on_grid[number]:
             place(number, np.eye(4), nearest=True)
-    unmoved = Signals.of(data, protocol, given, mask, names)
+    unmoved = Signals.of(data, protocol, given, mask, names, threads=threads)
     if unmoved.dropouts:
         copy_volumes(unmoved.table.unflatten(unmoved.table.data), target=data)
 
     def with_data_changed(protocol: Protocol) -> Signals:
-        signals = Signals.of(data, protocol, unmoved.noise, mask, names)
+        signals = Signals.of(data, protocol, unmoved.noise, mask, names, threads=threads)
         return replace(signals, saturated=signals.saturated | unmoved.saturated, dropouts=unmoved.dropouts)
 
     if options.denoise or options.unring:
@@ -134,7 +134,7 @@ def _align_all(
             labels = echo_labels(one.protocol)
             b0s = np.flatnonzero(one.protocol.is_b0 & (labels == labels[one.protocol.is_b0].min()))
             table = VoxelTable(data[number])
-            mean = table.unflatten(table.means(b0s)[0])
+            mean = table.unflatten(table.mean(b0s))
             pictures[number] = Picture(mean, one.image.grid, sigma[number] / np.sqrt(len(b0s)))
 
     def align_one(number: int) -> Alignment:

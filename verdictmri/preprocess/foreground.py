@@ -5,7 +5,7 @@ import numpy as np
 from verdictmri.acquisition.echoes import find_echoes
 from verdictmri.acquisition.protocol import Protocol
 from verdictmri.errors import InputError
-from verdictmri.voxel_table import VoxelTable
+from verdictmri.voxel_table import Volumes, VoxelTable
 
 LOWEST_SNR = 2.0  # pure noise has a root mean square of 1.41
 _SAMPLE_VOXELS, _SAMPLE_VALUES = 4000, 2_000_000
@@ -13,25 +13,34 @@ _GHOST_LEVEL = 0.02  # of the bright tissue
 _SMALL_HOLE = 27  # voxels
 
 
-class Baselines:
-    """For each echo time of each series, the mean of its b0s or, without any, of its least weighted volumes."""
+def baseline_volumes(protocol: Protocol) -> list[np.ndarray]:
+    """For each echo time of each series, its b0s or, without any, its least weighted volumes."""
+    found = []
+    for echo in find_echoes(protocol):
+        b = protocol.bvals[echo.volumes]
+        found.append(echo.b0s if len(echo.b0s) else echo.volumes[b == b.min()])
+    return found
 
-    def __init__(self, table: VoxelTable, protocol: Protocol, inside: np.ndarray) -> None:
-        """Only the rows that are `inside` set any level."""
+
+class Baselines:
+    """The mean of each group of `baseline_volumes`."""
+
+    def __init__(self, table: VoxelTable, protocol: Protocol, b0s: list[Volumes], inside: np.ndarray) -> None:
+        """`b0s` holds those volumes. Only the rows that are `inside` set any level."""
         self._table, self._protocol, self._inside = table, protocol, inside
-        self._echoes = find_echoes(protocol)
-        self._volumes = []
-        for echo in self._echoes:
-            b = protocol.bvals[echo.volumes]
-            self._volumes.append(echo.b0s if len(echo.b0s) else echo.volumes[b == b.min()])
-        self.images = table.means(*self._volumes)
-        self.images[~(np.isfinite(self.images) & (self.images > 0))] = 0
-        self._gains = self.images.mean(axis=1, dtype=float, where=inside).clip(min=1e-30)
+        self._volumes, self.images = baseline_volumes(protocol), table.means(b0s)
+
+        def cleaned_totals(rows: slice) -> np.ndarray:
+            images = self.images[:, rows]
+            images[~((images > 0) & (images < np.inf))] = 0
+            return (images * inside[rows]).sum(axis=1, dtype=float)
+
+        self._gains = (sum(table.in_parts(cleaned_totals)) / np.maximum(inside.sum(), 1)).clip(min=1e-30)
         with np.errstate(over="ignore", invalid="ignore"):
             self.brightness = (1 / self._gains).astype(np.float32) @ self.images
-        if not self.brightness[inside].any():
+        if not len(lit := self.brightness[inside & (self.brightness > 0)]):
             raise InputError("No voxel has a positive b0 signal. Give the raw magnitude images.")
-        self._bright = np.quantile(self.brightness[inside & (self.brightness > 0)], 0.99)
+        self._bright = np.quantile(lit, 0.99, overwrite_input=True)
 
     @property
     def is_bright(self) -> np.ndarray:
@@ -43,28 +52,29 @@ class Baselines:
         share = min(_SAMPLE_VOXELS, _SAMPLE_VALUES / len(self._protocol)) / max(bright.sum(), 1)
         return np.flatnonzero(bright & (np.random.default_rng(0).random(len(bright), np.float32) < share))
 
-    def snr(self, echo: int, levels: np.ndarray, gain: np.ndarray | None) -> np.ndarray:
+    def snr(self, echo: int, levels: np.ndarray, gain: np.ndarray | None, rows: slice = slice(None)) -> np.ndarray:
         """Of one echo in each row, over a noise level for each volume, times a gain for each row."""
         noise = np.float32(max(levels[self._volumes[echo]].mean(), 1e-6 * self._gains[echo]))
         with np.errstate(over="ignore"):
-            snr = self.images[echo] / noise
-            return snr if gain is None else np.divide(snr, gain, out=snr)
+            snr = self.images[echo, rows] / noise
+            return snr if gain is None else np.divide(snr, gain[rows], out=snr)
 
     def overall_snr(self, levels: np.ndarray, gain: np.ndarray | None) -> np.ndarray:
         """The root mean square over the echoes."""
-        total = np.zeros(len(self._table), np.float32)
-        with np.errstate(over="ignore"):
-            for echo in range(len(self.images)):
-                total += np.square(self.snr(echo, levels, gain))
-        return np.sqrt(total / len(self.images))
+        echoes = range(len(self.images))
+
+        def of_rows(rows: slice) -> np.ndarray:
+            return np.sqrt(sum(np.square(self.snr(echo, levels, gain, rows)) for echo in echoes) / len(echoes))
+
+        return np.concatenate(self._table.in_parts(of_rows))
 
     def foreground(self, levels: np.ndarray, gain: np.ndarray | None) -> np.ndarray:
         """A mask on the grid. Blank voxels within tissue belong to it, so that they are reported as not fitted."""
         from scipy import ndimage
 
-        threshold = LOWEST_SNR * (1 + 1 / np.sqrt(len(self._echoes)))
+        threshold = LOWEST_SNR * (1 + 1 / np.sqrt(len(self.images)))
         # Tissue is brightest at the shortest echo time. Signal only at later ones has come in by motion.
-        first = self.snr(int(np.argmin([self._protocol.te_ms[echo.volumes[0]] for echo in self._echoes])), levels, gain)
+        first = self.snr(int(np.argmin([self._protocol.te_ms[volumes[0]] for volumes in self._volumes])), levels, gain)
         above_noise = (self.overall_snr(levels, gain) > threshold) & ((first > threshold) | (first == 0))
         tissue = self._table.unflatten(above_noise & (self.brightness > _GHOST_LEVEL * self._bright))
         blank = self._table.unflatten(self.brightness == 0)

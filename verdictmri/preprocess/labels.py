@@ -8,7 +8,7 @@ from verdictmri.acquisition.echoes import find_echoes
 from verdictmri.acquisition.protocol import Protocol
 from verdictmri.errors import InputError, Problems, listing
 from verdictmri.runtime import log
-from verdictmri.voxel_table import VoxelTable
+from verdictmri.voxel_table import Volumes, VoxelTable
 
 _FEW_VOXELS = 20  # fewer may all be of one odd tissue, so only gross faults are held against them
 _ENOUGH_VOXELS = 500
@@ -20,16 +20,21 @@ _FREE_WATER = 3.0  # µm²/ms
 _SCANNER_CEILINGS = (4095, 32767, 65535)
 
 
-def saturated_voxels(table: VoxelTable, protocol: Protocol, inside: np.ndarray) -> np.ndarray:
+def saturated_voxels(table: VoxelTable, b0s: list[Volumes], inside: np.ndarray) -> np.ndarray:
     """Which rows have a b0 at the top of the scanner's range, where values pile up. Only rows `inside` count."""
-    saturated = np.zeros(len(table), bool)
-    b0s = np.concatenate([echo.b0s if len(echo.b0s) else echo.volumes[:1] for echo in find_echoes(protocol)])
-    for image in table.volumes(b0s):
-        values = image[inside]
+    counted = slice(None) if inside.all() else inside
+
+    def clipped_rows(image: np.ndarray) -> np.ndarray:
+        values = image[counted]
         top = np.fmax.reduce(values)
         at_top = np.count_nonzero(values == top)
         if (top in _SCANNER_CEILINGS and at_top < len(values) / 2) or (at_top >= 5 and _piles_up(values)):
-            saturated |= inside & (image == top)
+            return np.flatnonzero(inside & (image == top))
+        return np.zeros(0, int)
+
+    saturated = np.zeros(len(table), bool)
+    for rows in table.each(clipped_rows, [image for of_echo in b0s for image in of_echo]):
+        saturated[rows] = True
     return saturated
 
 
@@ -58,7 +63,7 @@ def require_true_labels(rows: np.ndarray, protocol: Protocol, names: Sequence[st
         b0_of[:, echo.volumes] = rows[:, echo.b0s].mean(axis=1, keepdims=True)
         for series in np.unique(protocol.series[echo.b0s]):
             b0s = echo.b0s[protocol.series[echo.b0s] == series]
-            levels = np.median(rows[:, b0s], axis=0)
+            levels = _medians(rows[:, b0s])
             for volume, share in zip(b0s, levels / levels.max(), strict=True):
                 if share < (_DARKEST_B0 if len(rows) >= _FEW_VOXELS else 0.4):
                     problems.append(
@@ -70,8 +75,8 @@ def require_true_labels(rows: np.ndarray, protocol: Protocol, names: Sequence[st
         log.warning("Notice: all volumes are the same image, as in a scanner's test pattern. Nothing seems to diffuse.")
         return
     ratios = rows / b0_of
-    levels = np.median(ratios, axis=0)
-    doubt = 3 * np.median(np.abs(ratios - levels), axis=0) / np.sqrt(len(rows))  # about two standard errors
+    levels = _medians(ratios)
+    doubt = 3 * _medians(np.abs(ratios - levels)) / np.sqrt(len(rows))  # about two standard errors
     for shell in protocol.shells:
         brightest = np.interp(shell.b, _B_VALUES, _BRIGHTEST) + doubt[shell.volumes]
         darkest = 0.3 * np.exp(-_FREE_WATER * shell.b / 1000)
@@ -83,6 +88,12 @@ def require_true_labels(rows: np.ndarray, protocol: Protocol, names: Sequence[st
             where = listing((names[volume] for volume in shell.volumes[wrong]), 3)
             problems.append(f"{where}: is {found} times as bright as its b0, which no tissue is at {shell}. {remedy}")
     problems.refuse_if_any()
+
+
+def _medians(rows: np.ndarray) -> np.ndarray:
+    """Of each volume. Sorting is several times faster than `np.median`. A volume is all NaN or not at all."""
+    ordered = np.sort(np.ascontiguousarray(rows.T))
+    return (ordered[:, len(rows) // 2] + ordered[:, (len(rows) - 1) // 2]) / 2
 
 
 def require_tissue_only(rows: np.ndarray, protocol: Protocol) -> None:

@@ -9,7 +9,7 @@ from verdictmri.acquisition.protocol import Protocol
 from verdictmri.errors import InputError
 from verdictmri.large_arrays import copy_volumes
 from verdictmri.preprocess.dropouts import Dropout, find_dropouts, intact_volumes, without_dropouts
-from verdictmri.preprocess.foreground import LOWEST_SNR, Baselines
+from verdictmri.preprocess.foreground import LOWEST_SNR, Baselines, baseline_volumes
 from verdictmri.preprocess.labels import (
     require_no_blank_volume,
     require_tissue_only,
@@ -42,18 +42,21 @@ class Signals:
         mask: np.ndarray | None = None,
         names: Sequence[str] = (),
         is_image: bool = True,
+        threads: int = 1,
     ) -> "Signals":
         """Check the images against their labels, and measure their noise, within the mask if there is one.
 
         `data` is (..., volumes). What is not `given` of the noise is estimated.
         Only an image has slices that can drop out.
         """
-        table, names = VoxelTable(data), names or [f"Volume {number} (from 0)" for number in range(len(protocol))]
+        table = VoxelTable(data, threads)
+        names = names or [f"Volume {number} (from 0)" for number in range(len(protocol))]
         inside = np.ones(len(table), bool) if mask is None else table.flatten(mask)
         if not inside.any():
             raise InputError("The mask is empty. Mark the voxels to fit.")
-        saturated = saturated_voxels(table, protocol, inside)
-        baselines = Baselines(table, protocol, inside & ~saturated)
+        b0s = table.volumes(*baseline_volumes(protocol))
+        saturated = saturated_voxels(table, b0s, inside)
+        baselines = Baselines(table, protocol, b0s, inside & ~saturated)
         sample = baselines.sample()
         rows = table.rows(sample)
         require_no_blank_volume(rows, names)
@@ -69,11 +72,11 @@ class Signals:
         given = given or GivenNoise()
         noise = measure_noise(table, protocol, baselines, sample[whole], inside, given)
         if dropouts := find_dropouts(table, protocol, noise, baselines.is_bright & inside) if is_image else []:
-            table = VoxelTable(without_dropouts(data, protocol, dropouts))
-            baselines = Baselines(table, protocol, inside)
+            table = VoxelTable(without_dropouts(data, protocol, dropouts), threads)
+            baselines = Baselines(table, protocol, table.volumes(*baseline_volumes(protocol)), inside)
             # Neither a volume that dropped out nor its replacement has the noise of its shell.
             kept, stand_ins = intact_volumes(protocol, dropouts)
-            intact = VoxelTable(copy_volumes(data, kept))
+            intact = VoxelTable(copy_volumes(data, kept), threads)
             noise = measure_noise(intact, protocol.select(kept), baselines, sample[whole], inside, given)
             noise = noise.select(stand_ins)
         return cls(table, protocol, noise, baselines, saturated, names, dropouts)

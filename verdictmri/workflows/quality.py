@@ -29,7 +29,7 @@ def tissue_of_interest(signals: Signals, mask: np.ndarray) -> np.ndarray:
     # An even disc reaches to twice its SD.
     radii = np.hypot(*((places - places.mean(axis=1, keepdims=True)) / (2 * places.std(axis=1, keepdims=True) + 0.5)))
     echo = next(n for n, echo in enumerate(find_echoes(signals.protocol)) if shell.volumes[0] in echo.volumes)
-    highest_b = table.means(shell.volumes[:1])[0, rows]
+    highest_b = table.mean(shell.volumes[:1])[rows]
     is_slow = highest_b > np.exp(-_FAT * shell.b / 1000) * signals.baselines.images[echo, rows]
     chosen = np.zeros(len(table), bool)
     chosen[rows[(radii < _MIDDLE) & ~is_slow]] = True

@@ -5,6 +5,7 @@ leave the noise. Signal that leaks through can only raise an estimate, so the lo
 """
 
 from collections.abc import Iterator
+from functools import cache, cached_property
 from itertools import combinations_with_replacement
 from typing import NamedTuple
 
@@ -61,14 +62,10 @@ def estimate_scatter(
     Of their neighbours, only those that are `inside` are read. The scatter is taken to be the row's `gain` times the
     series' floor, over the volume's `floor_ratio`. A series that holds only b0s gets the highest floor.
     """
-    rows, ratio = table.rows(sample).astype(float), np.ones(len(protocol)) if floor_ratio is None else floor_ratio
-    beside = np.minimum(sample + _NEIGHBOUR, len(table) - 1)
-    neighbours = np.where(inside[beside, None], table.rows(beside), np.nan)
-    if gain is not None:
-        rows, neighbours = rows / gain[sample, None], neighbours / gain[sample, None]
-    groups = volume_groups(protocol)
-    sigma = np.zeros(protocol.series_count)
-    for series in np.unique(protocol.series[~protocol.is_b0]):
+    voxels, groups = _Sample(table, sample, inside, gain), volume_groups(protocol)
+    rows, ratio = voxels.rows, np.ones(len(protocol)) if floor_ratio is None else floor_ratio
+
+    def of_series(series: int) -> float:
         own = protocol.series == series
         # A single b0 shows no noise, and nor do b0s that were all set to 1.
         sets = [v for v in groups if own[v[0]] and (not protocol.is_b0[v[0]] or np.ptp(rows[:, v], axis=1).any())]
@@ -80,7 +77,7 @@ def estimate_scatter(
         estimates = []
         for volumes, (matrix, order) in zip(sets, cancelling, strict=True):
             if order >= _FULL_ORDER or not well_sampled:
-                ways = _residuals(rows, neighbours, volumes, matrix, leaky=order < _FULL_ORDER)
+                ways = voxels.residuals(volumes, matrix, leaky=order < _FULL_ORDER)
                 found = (_estimate(residuals * ratio[volumes].mean(), level) for residuals, level in ways)
                 estimates += sorted(found, key=lambda estimate: estimate.upper)[:1]
         for volumes in [] if well_sampled else _decays(protocol, own):
@@ -91,15 +88,23 @@ def estimate_scatter(
             raise InputError(
                 f"The noise level cannot be estimated from {len(rows)} voxels with one volume per shell. Give sigma."
             )
-        sigma[series] = _pool(estimates)
-    sigma[np.setdiff1d(protocol.series, protocol.series[~protocol.is_b0])] = sigma.max()
+        return _pool(estimates)
+
+    weighted = np.unique(protocol.series[~protocol.is_b0]).tolist()
+    found = table.each(of_series, weighted)
+    sigma = np.full(protocol.series_count, max(found, default=0.0))
+    sigma[weighted] = found
     return sigma[protocol.series] / ratio
 
 
 def even_polynomials(directions: np.ndarray, order: int) -> np.ndarray:
     """(directions, terms): a constant, and each product of `order` components. For unit vectors they span all lower."""
-    axes = np.array(list(combinations_with_replacement(range(3), order)), int)
-    return np.column_stack([np.ones(len(directions)), directions[:, axes].prod(axis=2)])
+    return np.column_stack([np.ones(len(directions)), directions[:, _components(order)].prod(axis=2)])
+
+
+@cache
+def _components(order: int) -> np.ndarray:
+    return np.array(list(combinations_with_replacement(range(3), order)), int)
 
 
 def contrasts(directions: np.ndarray) -> tuple[np.ndarray, int]:
@@ -129,39 +134,65 @@ def _decay_contrasts(b: np.ndarray) -> np.ndarray:
     return basis[:, (strengths > 1e-3 * strengths[0]).sum() :]
 
 
-def _residuals(
-    rows: np.ndarray, neighbours: np.ndarray, volumes: np.ndarray, matrix: np.ndarray, leaky: bool
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Ways to leave mostly noise: residuals (voxels, k) of variance σ², and each voxel's mean magnitude."""
-    level = rows[:, volumes].mean(axis=1)
-    if matrix.size:
-        yield rows[:, volumes] @ matrix, level
-    else:
-        matrix = np.eye(len(volumes))
-    if not leaky:
-        return
-    residuals = rows[:, volumes] @ matrix
-    # Anisotropy, or with one volume the anatomy, is much the same two voxels away.
-    near = neighbours[:, volumes]
-    paired = np.isfinite(near).all(axis=1) & (near > 0).any(axis=1)
-    if paired.sum() >= _ENOUGH_VOXELS:
-        yield (
-            (residuals[paired] - near[paired] @ matrix) / np.sqrt(2),
-            (level[paired] + near[paired].mean(axis=1)) / 2,
-        )
-    # It also shows in the other volumes, whose noise is independent.
-    others = np.delete(rows, volumes, axis=1)
-    if len(rows) >= _ENOUGH_VOXELS / 3:
-        if others.shape[1] > len(rows) // 2:
-            without_gain = others / np.linalg.norm(others, axis=0).clip(min=1e-300)
-            others = np.linalg.svd(without_gain, full_matrices=False)[0][:, : len(rows) // 2]
-        weights = np.linalg.lstsq(others.T @ others, others.T @ residuals, rcond=1e-12)[0]
-        yield (residuals - others @ weights) / np.sqrt(1 - others.shape[1] / len(rows)), level
+class _Sample:
+    """Some voxels, and a neighbour of each, with the gain divided out. A volume's values lie together in memory."""
+
+    def __init__(self, table: VoxelTable, sample: np.ndarray, inside: np.ndarray, gain: np.ndarray | None) -> None:
+        self._table, self._sample, self._inside = table, sample, inside
+        self._gain = None if gain is None else gain[sample, None]
+        self.rows = self._read(sample)
+
+    def _read(self, rows: np.ndarray) -> np.ndarray:
+        values = self._table.rows(rows).astype(float, order="F")
+        return values if self._gain is None else np.divide(values, self._gain, out=values)
+
+    @cached_property
+    def _neighbours(self) -> np.ndarray:
+        beside = np.minimum(self._sample + _NEIGHBOUR, len(self._table) - 1)
+        values = self._read(beside)
+        values[~self._inside[beside]] = np.nan
+        return values
+
+    @cached_property
+    def _products(self) -> np.ndarray:
+        """Of each pair of volumes."""
+        return self.rows.T @ self.rows
+
+    def residuals(
+        self, volumes: np.ndarray, matrix: np.ndarray, leaky: bool
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Ways to leave mostly noise: residuals (voxels, k) of variance σ², and each voxel's mean magnitude."""
+        own, has_contrasts = self.rows[:, volumes], bool(matrix.size)
+        matrix = matrix if has_contrasts else np.eye(len(volumes))
+        residuals, level = own @ matrix, own.mean(axis=1)
+        if has_contrasts:
+            yield residuals, level
+        if not leaky:
+            return
+        # Anisotropy, or with one volume the anatomy, is much the same two voxels away.
+        near = self._neighbours[:, volumes]
+        paired = np.flatnonzero(np.isfinite(near).all(axis=1) & (near > 0).any(axis=1))
+        if len(paired) >= _ENOUGH_VOXELS:
+            yield (residuals - near @ matrix).take(paired, axis=0) / np.sqrt(2), (level + near.mean(axis=1))[paired] / 2
+        # It also shows in the other volumes, whose noise is independent.
+        if len(level) >= _ENOUGH_VOXELS / 3:
+            yield self._without_others(volumes, matrix, residuals), level
+
+    def _without_others(self, volumes: np.ndarray, matrix: np.ndarray, residuals: np.ndarray) -> np.ndarray:
+        """What a linear fit of the other volumes leaves of these residuals, scaled up for what it takes by chance."""
+        count, others = len(self.rows), np.delete(np.arange(self.rows.shape[1]), volumes)
+        if len(others) > count // 2:  # they would fit the noise too, so only their main components are used
+            without_gain = self.rows[:, others] / np.linalg.norm(self.rows[:, others], axis=0).clip(min=1e-300)
+            basis = np.linalg.svd(without_gain, full_matrices=False)[0][:, : count // 2]
+            return (residuals - basis @ (basis.T @ residuals)) / np.sqrt(1 - count // 2 / count)
+        weights, products = np.zeros((self.rows.shape[1], matrix.shape[1])), self._products[others]
+        weights[others] = np.linalg.lstsq(products[:, others], products[:, volumes] @ matrix, rcond=1e-12)[0]
+        return (residuals - self.rows @ weights) / np.sqrt(1 - len(others) / count)
 
 
 def _estimate(residuals: np.ndarray, level: np.ndarray) -> _Estimate:
     voxels, k = residuals.shape
-    power = np.square(residuals).sum(axis=1)
+    power = np.einsum("vk,vk->v", residuals, residuals)
     kept = voxels if voxels < _ENOUGH_VOXELS else int(_KEPT_SHARE * voxels)
     # The mean of the lowest share of a χ² distribution with k degrees of freedom.
     expected = k * chdtr(k + 2, chdtri(k, 1 - kept / voxels)) * voxels / kept

@@ -18,7 +18,7 @@ from verdictmri.pipeline import Pipeline
 from verdictmri.region_fits import region_fit
 from verdictmri.report.methods import Methods
 from verdictmri.report.scan import Images, Picture, scan_page
-from verdictmri.runtime import allotted_cores, in_background
+from verdictmri.runtime import in_background
 from verdictmri.workflows.fit.quality_checks import Check
 from verdictmri.workflows.fit.shell_signals import means_by_third, shell_signals
 from verdictmri.workflows.preparation import Prepared, scan_notices
@@ -46,7 +46,7 @@ def scan_report(
     review: Review,
 ) -> bytes:
     grid, signals, mask = prepared.assembled.grid, prepared.assembled.signals, prepared.mask
-    threads, shown, adc_b, clinical = options.nprocs or allotted_cores(), dict(maps), 0.0, {}
+    threads, shown, adc_b, clinical = options.threads, dict(maps), 0.0, {}
     pictures = in_background(lambda: (*_anatomy(scan, prepared), _high_b(prepared)), threads)
     found = _adc_model(signals.protocol)
     if found and not model.is_log_linear and found[0].main_map not in maps:
@@ -103,7 +103,7 @@ def _high_b(prepared: Prepared) -> Picture:
     """Windowed to the tissue of interest, since fat would be far brighter."""
     signals = prepared.assembled.signals
     shell = max(signals.protocol.shells, key=lambda shell: shell.b)
-    mean = signals.table.unflatten(signals.table.means(shell.volumes)[0])
+    mean = signals.table.unflatten(signals.table.mean(shell.volumes))
     return Picture(f"b = {shell.b:.0f} s/mm²", mean, prepared.assembled.grid, 1.2 * window_for(mean[prepared.tissue]))
 
 

@@ -23,7 +23,7 @@ from verdictmri.models import builtin
 from verdictmri.models.choice import describe_model
 from verdictmri.models.signal_model import SignalModel
 from verdictmri.preprocess.assembly import motion_table, read_volumes
-from verdictmri.runtime import allotted_cores, in_background, log
+from verdictmri.runtime import in_background, log
 from verdictmri.text import read_json
 from verdictmri.version import __version__
 from verdictmri.workflows.fit.quality_checks import quality_checks, quality_verdict
@@ -50,7 +50,7 @@ def fit_scan(scan: Scan, inputs: Inputs, out: Path, options: FitOptions, overwri
     results = ResultSet(
         out, scan.entities, model, options.label, (*options.maps(model), *(["predicted"] if options.predicted else []))
     )
-    threads = options.nprocs or allotted_cores()
+    threads = options.threads
     fingerprint = in_background(partial(_fingerprint, scan, model, inputs, options), threads)
     regions = read_regions(inputs.rois, scan.entities, scan.series[0].image.grid) if inputs.rois else {}
     marked = sha256(json.dumps({name: places.tolist() for name, places in regions.items()}).encode()).hexdigest()
