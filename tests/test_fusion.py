@@ -36,7 +36,7 @@ DENSE, ORDER = torch.randn(5, 8, generator=RANDOM), torch.tensor([4, 0, 0, 3])
 
 def every_operation(a, b):
     unary = "neg reciprocal square abs sign sqrt rsqrt cos acos log sigmoid relu"
-    binary = "add sub rsub mul div copysign maximum minimum clamp_min clamp_max lt le gt ge eq ne"
+    binary = "add sub rsub mul div atan2 copysign maximum minimum clamp_min clamp_max lt le gt ge eq ne"
     found = {name: getattr(torch, name)(a) for name in unary.split()}
     found |= {name: getattr(torch, name)(a, b) for name in binary.split()}
     return found | {

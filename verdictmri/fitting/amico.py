@@ -52,9 +52,6 @@ class AmicoFitter(CompartmentFitter):
         self._ridge = NonnegativeRidge(basis.T @ dictionary / self._lengths.T, self.fused)
         self._project, self._b0_part = basis[:-1].T, basis[-1, :, None] * b0s**0.5
 
-    def chunk_size(self) -> int:
-        return super().chunk_size() * (3 if self.fused.is_on else 1)
-
     def estimate(self, voxels: Voxels) -> Values:
         return self.fused(self._parameters, self._ridge.residual(self.fused(self._projected, voxels)))
 

@@ -19,9 +19,10 @@ from verdictmri.models.normalisation import Normaliser, Voxels
 from verdictmri.models.shapes.sphere import smallest_radius
 from verdictmri.models.shell_summary import ShellSummary
 from verdictmri.models.signal_model import SignalModel
-from verdictmri.runtime import chunks, in_threads, progress
+from verdictmri.runtime import equal_chunks, in_threads, progress
 
 _MODEST_CHANGE = 0.1  # of a parameter's range
+_MOST_FUSED_VOXELS = 25_000
 
 
 class Source(Interface):
@@ -36,6 +37,8 @@ class Source(Interface):
 
 class Fitter(ABC):
     """Bound to one signal model and protocol; computes with the type and on the device of the tensor `like`."""
+
+    fused_values = 2**19  # voxels × volumes of a chunk
 
     def __init__(self, model: SignalModel, protocol: Protocol, like: Tensor) -> None:
         self.model, self.protocol, self.like = model, protocol, like
@@ -53,8 +56,12 @@ class Fitter(ABC):
         return {}
 
     def chunk_size(self) -> int:
-        """How many voxels are fitted at a time. This bounds memory."""
-        return max(1, elements_at_a_time(self.like.device, 2**19, 2**25) // max(len(self.protocol), 64))
+        """About how many voxels are fitted at a time. This bounds memory."""
+        volumes = len(self.protocol)
+        if self.fused.is_on:
+            # Fused code is done so soon that, with smaller chunks, threads would wait for the interpreter.
+            return max(1, min(self.fused_values // volumes, _MOST_FUSED_VOXELS))
+        return max(1, elements_at_a_time(self.like.device, 2**19, 2**25) // max(volumes, 64))
 
     def fit(
         self, source: Source, names: Sequence[str], nprocs: int, judged: Source | None = None
@@ -83,7 +90,7 @@ class Fitter(ABC):
         threads = nprocs if self.like.device.type == "cpu" else 1
         with reproducible(), progress(f"Fitting {self.model.name}", voxels) as advance:
             for slab in source.slabs():
-                for count in in_threads(fit_chunk, chunks(slab, self.chunk_size()), threads):
+                for count in in_threads(fit_chunk, equal_chunks(slab, self.chunk_size()), threads):
                     advance(count)
         return maps
 
@@ -115,13 +122,17 @@ class CompartmentFitter(Fitter):
     def estimate_all(self, voxels: Voxels) -> Values:
         """The same for any number of voxels, from the CPU and back, on one thread."""
         with reproducible():
-            pieces = (voxels.map(itemgetter(chunk)) for chunk in chunks(len(voxels.signal), self.chunk_size()))
+            pieces = (voxels.map(itemgetter(chunk)) for chunk in equal_chunks(len(voxels.signal), self.chunk_size()))
             found = [self.estimate(piece.map(lambda part: part.to(self.like))) for piece in pieces]
         return {name: torch.cat([values[name] for values in found]).cpu() for name in found[0]}
 
     def __call__(self, raw: Tensor, levels: NoiseLevels, judge: bool) -> tuple[Values, Tensor]:
-        values, usable = self._fitted(raw, levels, judge)
-        return derived_maps(self.model, values, self.smallest_radius) if judge else values, usable
+        voxels, usable, first_b0 = self.fused(self._normalised, raw, levels)
+        values = self.estimate(voxels := self._with_true_s0(voxels))
+        if not judge:
+            return values, usable
+        maps, is_sound = self.fused(self._further_maps, values, voxels, first_b0)
+        return values | maps, usable & is_sound
 
     def misfit_to(self, values: Values, raw: Tensor, levels: NoiseLevels) -> Values:
         tissue = {name: value for name, value in values.items() if name != "s0"}
@@ -129,15 +140,12 @@ class CompartmentFitter(Fitter):
         maps, _ = self.fused(self._misfit_maps, tissue, voxels, False)
         return {name: value for name, value in maps.items() if name != "s0"}
 
-    def _fitted(self, raw: Tensor, levels: NoiseLevels, judge: bool) -> tuple[Values, Tensor]:
-        voxels, usable, first_b0 = self.fused(self._normalised, raw, levels)
-        values = self.estimate(voxels := self._with_true_s0(voxels))
-        if not judge:
-            return values, usable
-        maps, is_sound = self.fused(self._misfit_maps, values, voxels, True)
+    def _further_maps(self, values: Values, voxels: Voxels, first_b0: Tensor) -> tuple[Values, Tensor]:
+        """All that follow from the estimates, and which voxels the misfit leaves usable."""
+        maps, is_sound = self._misfit_maps(values, voxels, True)
         if self.model.fits_s0:
             maps["s0"] = maps["s0"] * first_b0
-        return values | maps, usable & is_sound
+        return maps | derived_maps(self.model, values, self.smallest_radius), is_sound
 
     def _normalised(self, raw: Tensor, levels: NoiseLevels) -> tuple[Voxels, Tensor, Tensor]:
         """With which voxels are usable, and what their first echo was divided by."""

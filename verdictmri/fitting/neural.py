@@ -12,22 +12,18 @@ from verdictmri.models.normalisation import Voxels
 from verdictmri.models.signal_model import SignalModel
 from verdictmri.networks.network import Network
 
-_FUSED_VALUES = 1_500_000
-
 
 class NetworkFitter(CompartmentFitter):
+    fused_values = 1_500_000  # it needs no array for the whole chunk but its signals
+
     def __init__(self, model: SignalModel, protocol: Protocol, like: Tensor, network: Network) -> None:
         super().__init__(model, protocol, like)
         self._features = network.features(self.normaliser.weighted, like)
         self._network = deepcopy(network).to(like.device)
 
-    def chunk_size(self) -> int:
-        """Fused code needs no array for the whole chunk but its signals."""
-        return _FUSED_VALUES // max(len(self.protocol), 125) if self.fused.is_on else super().chunk_size()
-
-    def _fitted(self, raw: Tensor, levels: NoiseLevels, judge: bool) -> tuple[Values, Tensor]:
-        """A network has no branches, so all from the signals to the misfit is one piece of code."""
-        return self.fused(super()._fitted, raw, levels, judge)
+    def __call__(self, raw: Tensor, levels: NoiseLevels, judge: bool) -> tuple[Values, Tensor]:
+        """A network has no branches, so all from the signals to the maps is one piece of code."""
+        return self.fused(super().__call__, raw, levels, judge)
 
     def estimate(self, voxels: Voxels) -> Values:
         features, axis = self._features(voxels)

@@ -25,6 +25,19 @@ def _log(x: "Vector") -> "Vector":
     return x.choose(">", 0, x.choose("<", math.inf, x.log(), x), x.choose("==", 0, -math.inf, math.nan))
 
 
+def _atan2(y: "Vector", x: "Vector") -> "Vector":
+    """Of float32, to 3e-7. The angle is folded into the first sixteenth of a turn, where Taylor's series is short."""
+    height, width = y.apply("fabs"), x.apply("fabs")
+    ratio = height.choose("==", width, height.choose("==", 0, 0, 1), _minimum(height, width) / _maximum(height, width))
+    t = ratio / (1 + (1 + ratio * ratio).apply("sqrt"))  # the tangent of half the angle
+    series = t.like(0)
+    for power in range(15, 0, -2):
+        series = 1 / power - t * t * series
+    angle = 2 * t * series
+    angle = height.choose(">", width, math.pi / 2 - angle, angle)
+    return x.like(1).apply("copysign", x).choose("<", 0, math.pi - angle, angle).apply("copysign", y)
+
+
 def _silu_backward(slope: "Vector", x: "Vector") -> "Vector":
     sigmoid = 1 / (1 + (-x).exp())
     return slope * sigmoid * (1 + x * (1 - sigmoid))
@@ -51,6 +64,7 @@ ELEMENTWISE: dict[str, Callable[..., "Vector"]] = {
     "rsqrt": lambda x: 1 / x.apply("sqrt"),
     "cos": lambda x: x.apply("cos"),
     "acos": lambda x: x.apply("acos"),
+    "atan2": _atan2,
     "copysign": lambda x, sign: x.apply("copysign", sign),
     "exp": lambda x: x.exp(),
     "log": _log,

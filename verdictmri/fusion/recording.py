@@ -83,7 +83,7 @@ class Recording(TorchDispatchMode):
         is_logic = operation.startswith(("bitwise", "logical", "_to_copy")) or (operation, len(tensors)) == ("mul", 2)
         if not (dtype.is_floating_point or is_logic):
             dtype = torch.float32
-        if dtype == torch.float64 and operation in ("exp", "log", "sigmoid", "silu", "elu"):
+        if dtype == torch.float64 and operation in ("exp", "log", "sigmoid", "silu", "elu", "atan2"):
             raise NotImplementedError(f"{operation} of float64")
         result = self.note(operation, tuple(_operand(one, shape) for one in given), shape, dtype, named)
         if operation not in COMPARISONS:

@@ -46,6 +46,6 @@ def axis_maps(axis: Tensor) -> dict[str, Tensor]:
     theta = torch.atan2(y, x)
     return {
         "theta": torch.where(theta <= -math.pi, math.pi, theta),
-        "phi": torch.atan2(torch.hypot(x, y), z),
+        "phi": torch.atan2((x * x + y * y).sqrt(), z),
         "axis": axis,
     }

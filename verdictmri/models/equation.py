@@ -148,9 +148,9 @@ def _chebyshev_polynomials(x: Tensor, count: int) -> Tensor:
 
 
 def derived_maps(model: SignalModel, values: Values, smallest_radius: float = 0) -> Values:
-    """With the maps that follow from the parameters."""
+    """Those that follow from the parameters. They include the axis, turned upwards."""
     derived = axis_maps(values["axis"]) if model.has_axis else {}
-    return values | derived | ({"cellularity": cellularity(model, values, smallest_radius)} if model.cells else {})
+    return derived | ({"cellularity": cellularity(model, values, smallest_radius)} if model.cells else {})
 
 
 def cellularity(model: SignalModel, values: Values, smallest_radius: float) -> Tensor:

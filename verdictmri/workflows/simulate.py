@@ -134,7 +134,7 @@ def _write_participant(
 def _write_truth(results: ResultSet, anatomy: Anatomy, grid: Grid) -> None:
     results.folder.mkdir(parents=True)
     inside = anatomy.labels > 0
-    for name, values in derived_maps(results.model, anatomy.values).items():
+    for name, values in (anatomy.values | derived_maps(results.model, anatomy.values)).items():
         if name not in results.model.maps:
             continue
         image = np.zeros((len(inside), *values.shape[1:]), np.float32)

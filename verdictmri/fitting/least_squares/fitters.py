@@ -12,7 +12,7 @@ from torch import Tensor
 from verdictmri.acquisition.protocol import Protocol
 from verdictmri.devices import reproducible
 from verdictmri.fitting.base import CompartmentFitter, Source
-from verdictmri.fitting.compiled.lanes import WIDTH, new_rows
+from verdictmri.fitting.compiled.lanes import new_rows
 from verdictmri.fitting.compiled.store import compile_function
 from verdictmri.fitting.least_squares.coordinates import Coordinates
 from verdictmri.fitting.least_squares.deviations import DEVIATIONS, deviations
@@ -26,7 +26,6 @@ from verdictmri.models.normalisation import Voxels
 from verdictmri.models.signal_model import SignalModel
 
 _ROUNDING = 1e-12  # of each squared weight: a cost so small is not worth chasing in float32
-_LEAST_FUSED_VALUES = 400_000  # voxels × volumes of a chunk
 
 
 class LeastSquares(CompartmentFitter):
@@ -79,13 +78,6 @@ class BatchedLeastSquares(LeastSquares):
     def __init__(self, model: SignalModel, protocol: Protocol, noise_model: NoiseModel) -> None:
         super().__init__(model, protocol, noise_model)
         self._descend = compile_function(descend, DESCEND)
-
-    def chunk_size(self) -> int:
-        """An odd multiple of the lanes, since rows that lie a power of two apart crowd one another out of the cache."""
-        usual = super().chunk_size()
-        # With few volumes, a usual chunk is done so soon that threads would wait for the interpreter.
-        size = max(usual, _LEAST_FUSED_VALUES // len(self.protocol)) if self.fused.is_on else usual
-        return (size // WIDTH | 1) * WIDTH
 
     def minimise(self, targets: Targets, starts: Tensor) -> Tensor:
         unknowns, _, voxels = starts.shape
