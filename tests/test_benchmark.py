@@ -11,7 +11,7 @@ METRICS = ["r2", "rmse", "mae", "pearson"]
 def test_networks_and_classical_fitters_are_compared(study, shells):
     protocol = write_table(study.folder / "<i>mine.tsv", PROSTATE)
     command = ["benchmark", study.out, "--protocol", protocol, "--model", "resnet", "--model", "mlp:width=1,layers=1"]
-    command += ["--steps", 500, "--test-voxels", 1000, "--fitter", "nlls", "--fitter", "amico"]
+    command += ["--steps", 200, "--test-voxels", 1000, "--fitter", "nlls", "--fitter", "amico"]
     assert re.search(r" 1 +mean R².* resnet", run(*command))
     metrics = {(row["model"], row["param"]): row for row in read_table(study.out / "metrics.tsv")}
     params, models = ["fic", "fee", "fvasc", "radius"], ["resnet", "mlp:width=1,layers=1", "nlls", "amico"]
@@ -35,7 +35,7 @@ def test_networks_and_classical_fitters_are_compared(study, shells):
 
     before = (study.folder / "out/metrics.tsv").read_bytes()
     assert "--overwrite" in run(*command, "--snr", 20, status=65)
-    assert "resuming after round 10 of 10" in run(*command)
+    assert "resuming after round 4 of 4" in run(*command)
     assert (study.folder / "out/metrics.tsv").read_bytes() == before
 
 

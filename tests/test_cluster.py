@@ -18,7 +18,7 @@ from oracle import PROSTATE
 BRIEF_WAIT = {"DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT": "8s"}  # for a worker that was killed
 BRIEF_TRAINING = """
 from verdictmri.fitting.options import FitOptions, Recipe
-FitOptions.recipe = Recipe(steps=300)
+FitOptions.recipe = Recipe(steps=120)
 """
 
 

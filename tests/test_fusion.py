@@ -105,7 +105,7 @@ def test_what_cannot_be_fused_runs_as_it_is(function):
 
 def test_a_fit_and_its_training_load_neither_sympy_nor_torchs_compiler(tmp_path):
     code = """import sys, numpy, verdictmri, verdictmri.fitting.options as options
-options.FitOptions.recipe, protocol = options.Recipe(steps=500, samples=2000), verdictmri.Protocol.read("prostate20")
+options.FitOptions.recipe, protocol = options.Recipe(steps=200, samples=2000), verdictmri.Protocol.read("prostate20")
 verdictmri.fit(numpy.tile(numpy.exp(-protocol.b), (30_000, 1)), protocol, sigma=0.01, device="cpu")
 print(*sorted({"llvmlite", "sympy", "torch._dynamo"} & sys.modules.keys()))"""
     environment = os.environ | {"VERDICTMRI_CACHE": str(tmp_path)}

@@ -133,7 +133,7 @@ def test_a_model_file_serves_every_command_and_is_not_needed_afterwards(study, o
     path = write_model(study.folder / "my_tissue.v2.toml", compartments, parameters, source="<b>Us</b>")
     model, weights = ["--signal-model", path], study.folder / "net.safetensors"
     run("simulate", study.bids, *model, "--shape", 12, 12, 6, "--voxel-size", 8, 8, 8, "--snr", 100)
-    run("train", weights, "--bids", study.bids, *model, "--steps", 1500)
+    run("train", weights, "--bids", study.bids, *model, "--steps", 600)
     truth = read_maps(study.bids / "derivatives")
     for command, *options in (["fit-nlls"], ["fit-dl", "--weights", weights]):
         run(command, study.bids, study.out, *model, *options)

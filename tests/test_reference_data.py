@@ -133,7 +133,7 @@ def test_packed_spheres_give_their_fraction_and_radius(reference):
 
 @pytest.mark.parametrize("snr", [30, 100])
 def test_osipis_tissues_are_recovered_as_well_as_by_its_median_algorithm(reference, snr, monkeypatch):
-    monkeypatch.setattr("verdictmri.fitting.options.FitOptions.recipe", Recipe(steps=4000))
+    monkeypatch.setattr("verdictmri.fitting.options.FitOptions.recipe", Recipe(steps=1500))
     tissues = json.loads((reference / "ivim/generic.json").read_text())
     b, names = np.array(tissues.pop("config")["bvalues"]), {"fp": ("f", 1), "dt": ("D", 1000), "dp": ("Dp", 1000)}
     truth = {name: unit * np.array([[one[key]] for one in tissues.values()]) for name, (key, unit) in names.items()}

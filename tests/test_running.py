@@ -40,7 +40,7 @@ for line in sys.stdin:
 BRIEF_TRAINING = """
 from verdictmri.cli.main import FitOptions, main
 from verdictmri.networks.recipe import Recipe
-FitOptions.recipe = Recipe(steps=1000)
+FitOptions.recipe = Recipe(steps=400)
 main()
 """
 

@@ -32,7 +32,7 @@ _SAMPLES_AT_A_TIME = 8192
 # each batch is disturbed, by up to these standard deviations: in units of S0, and in units of each input's own spread.
 _DISTURBED_SHARE, _DISTURBANCE_IN_S0, _DISTURBANCE_IN_SPREAD = 0.2, 0.1, 0.35
 _SPREAD_STEPS = 3000
-_FEWEST_STEPS_TO_FUSE = 500
+_FEWEST_TO_FUSE = 190_000  # samples, over all steps
 _MAX_VALUES = 2**30  # samples × features
 
 
@@ -153,7 +153,7 @@ def _fit_spread(network: Network, inputs: Tensor, truth: Values) -> None:
 
 
 def _gradients(module: nn.Module, loss: Callable[..., Tensor], plan: Plan, is_dense: bool, *data: Tensor) -> Gradients:
-    if is_dense and data[0].is_cpu and plan.rounds * plan.steps_per_round >= _FEWEST_STEPS_TO_FUSE:
+    if is_dense and data[0].is_cpu and plan.rounds * plan.steps_per_round * plan.batch >= _FEWEST_TO_FUSE:
         return as_fused_code(module, loss, *(part.new_zeros(plan.batch, part.shape[1]) for part in data))
     return by_autograd(module, loss)
 
