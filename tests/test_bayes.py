@@ -10,6 +10,7 @@ from oracle import NECK, PROSTATE, astrosticks, attenuation, measure, protocol_o
 from scipy import stats
 
 import verdictmri
+from verdictmri.fitting.bayes.grid import GridPosterior
 
 VOXELS, CHAINS = 50, 24
 
@@ -137,8 +138,30 @@ def test_stored_priors_still_give_their_maps():
     stored = Path(__file__).parent / "stored"
     with np.load(stored / "format1_priors.npz") as file:
         then = dict(file)
-    now = verdictmri.fit(
-        then.pop("signals"), protocol_of(NECK), "bayes", signal_model="ivim", priors=stored / "format1_priors.json"
+    signals, priors = then.pop("signals"), stored / "format1_priors.json"
+    now, uniform = (
+        verdictmri.fit(signals, protocol_of(NECK), "bayes", signal_model="ivim", priors=path) for path in (priors, None)
     )
+    for name in ("fp", "dt"):
+        np.testing.assert_allclose(now[name], then[name], rtol=2e-3)
+    # Format 1's own grid was up to 0.5% from a far finer one in dp, and 5% in the SD. Other priors do far more.
     for name, values in then.items():
-        np.testing.assert_allclose(now[name], values, rtol=2e-3)
+        sd = now[name.removesuffix("sd") + "sd"]
+        assert np.abs((now[name] - values) / sd).max() < 0.03 < 0.2 < np.abs((uniform[name] - values) / sd).max(), name
+
+
+@pytest.mark.parametrize("model", ["ivim", "verdict-prostate", "verdict-prostate-dee"])
+def test_a_far_finer_grid_changes_next_to_nothing(model, monkeypatch):
+    table, truth = tissue_for(model, (96,))
+    signals, options = measure(table, truth, snr=60), {"signal_model": model, "sigma": 1000 / 60}
+    maps, estimate = verdictmri.fit(signals, protocol_of(table), "bayes", **options), GridPosterior.estimate
+
+    def on_a_fine_grid(fitter, voxels):
+        fitter.passes = [(nodes, nodes, nodes) for nodes in (24, 32, 64)]
+        return estimate(fitter, voxels)
+
+    monkeypatch.setattr(GridPosterior, "estimate", on_a_fine_grid)
+    fine = verdictmri.fit(signals, protocol_of(table), "bayes", **options)
+    for name in (name for name in truth if f"{name}sd" in maps):
+        for end in ("", "sd"):
+            assert 0 < np.mean(np.abs(maps[name + end] - fine[name + end]) / fine[f"{name}sd"]) < 0.02, name + end

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from operator import itemgetter
 from typing import Protocol as Interface
 
 import numpy as np
@@ -118,12 +117,15 @@ class CompartmentFitter(Fitter):
     @abstractmethod
     def estimate(self, voxels: Voxels) -> Values: ...
 
-    @torch.inference_mode()
-    def estimate_all(self, voxels: Voxels) -> Values:
-        """The same for any number of voxels, from the CPU and back, on one thread."""
+    def estimate_all(self, voxels: Voxels, threads: int = 1) -> Values:
+        """The same for any number of voxels, from the CPU and back."""
+
+        @torch.inference_mode()
+        def of_chunk(chunk: slice) -> Values:
+            return self.estimate(voxels.map(lambda part: part[chunk].to(self.like)))
+
         with reproducible():
-            pieces = (voxels.map(itemgetter(chunk)) for chunk in equal_chunks(len(voxels.signal), self.chunk_size()))
-            found = [self.estimate(piece.map(lambda part: part.to(self.like))) for piece in pieces]
+            found = list(in_threads(of_chunk, equal_chunks(len(voxels.signal), self.chunk_size()), threads))
         return {name: torch.cat([values[name] for values in found]).cpu() for name in found[0]}
 
     def __call__(self, raw: Tensor, levels: NoiseLevels, judge: bool) -> tuple[Values, Tensor]:

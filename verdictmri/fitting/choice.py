@@ -65,7 +65,7 @@ def choose_learned(
         return priors
 
     def first_pass() -> Priors:
-        return learn_priors(model, protocol, pooled(study(model)))
+        return learn_priors(model, protocol, pooled(study(model)), options.threads)
 
     return find_or_make(
         [kept] if kept else [],
@@ -76,9 +76,9 @@ def choose_learned(
     )
 
 
-def learn_priors(model: SignalModel, protocol: Protocol, sample: Sample) -> Priors:
+def learn_priors(model: SignalModel, protocol: Protocol, sample: Sample, threads: int = 1) -> Priors:
     fitter = _compiled_fitter(FitOptions("bayes"), model, protocol, None)
-    estimates = fitter.estimate_all(Voxels(*(part[:_VOXELS_FOR_PRIORS] for part in sample.voxels)))
+    estimates = fitter.estimate_all(Voxels(*(part[:_VOXELS_FOR_PRIORS] for part in sample.voxels)), threads)
     priors = Priors.fitted_to(
         {name: values.numpy() for name, values in estimates.items()}, model, protocol, sample.sources
     )

@@ -30,7 +30,7 @@ class Marginal(NamedTuple):
 
 
 class GridPosterior(CompartmentFitter):
-    passes: tuple[int, ...]  # nodes along each free axis
+    passes: list[tuple[int, int, int]]  # the nodes along c, t₁ and t₂, where they are free
 
     def __init__(self, model: SignalModel, protocol: Protocol) -> None:
         super().__init__(model, protocol, torch.zeros((), dtype=torch.float32))
@@ -45,8 +45,8 @@ class GridPosterior(CompartmentFitter):
 
     def estimate(self, voxels: Voxels) -> Values:
         signal, weight, scatter = self.data(voxels)
-        (count, shells), room = signal.shape, max(self.passes) + 1
-        passes = np.where(self._free, np.array(self.passes, np.int64)[:, None], 1)
+        (count, shells), room = signal.shape, int(np.max(self.passes)) + 1
+        passes = np.where(self._free, np.array(self.passes, np.int64), 1)
         grids = _room(math.ceil(count / WIDTH), 3, integration.FIELDS, room)
         low, high = self.form.scale_bounds
         self._integrate(

@@ -35,6 +35,7 @@ EDGE, VALUE, MASS, SCALE, SCALE_SQUARED, _LOG_PRIOR = range(6)
 FIELDS = 6
 SPARE = 10  # sets of rows for intermediate results: four along c, and six for the planes
 
+_BLUR, _EVEN_SHARE = 0.4, 0.14  # the second is the share of the nodes that is spread over the whole range
 _DEPTH = 8.0  # m is integrated as far as its likelihood stays above e⁻⁸ of the highest
 # Gauss–Legendre's points and weights for m: for the last pass, and for those that only place the next one's nodes.
 _FINE, _COARSE = (np.array(np.polynomial.legendre.leggauss(count), np.float32) for count in (10, 5))
@@ -83,7 +84,10 @@ def integrate(
 
 @helper
 def _place_nodes(axis: np.ndarray, before: int, count: int, spare: np.ndarray) -> None:
-    """Cells as dense as the root of the density, blurred so that a peak between the old nodes is not lost."""
+    """Cells as dense as the cube root of the density, which gives the midpoint rule its least error.
+
+    The roots are blurred, so that a peak between the old nodes is not lost.
+    """
     edges, mass = rows_of(axis[EDGE]), rows_of(axis[MASS])
     if not before or count == 1:
         for cell in range(count + 1):
@@ -92,16 +96,16 @@ def _place_nodes(axis: np.ndarray, before: int, count: int, spare: np.ndarray) -
     widths, roots, wanted, total = rows_of(spare[0]), rows_of(spare[1]), rows_of(spare[2]), spread(0)
     for cell in range(before):
         widths[cell] = maximum(edges[cell + 1] - edges[cell], 1e-7)
-        roots[cell] = sqrt(maximum(mass[cell], 1e-20) / widths[cell])
+        roots[cell] = exp(log(maximum(mass[cell], 1e-20) / widths[cell]) / 3)
     for cell in range(before):
         beside = maximum(maximum(roots[max(cell - 1, 0)], roots[cell]), roots[min(cell + 1, before - 1)])
-        wanted[cell] = (roots[cell] + 0.3 * beside) * widths[cell]
+        wanted[cell] = (roots[cell] + _BLUR * beside) * widths[cell]
         total += wanted[cell]
     for edge in range(count + 1):
         edges[edge] = spread(0)
     reached = spread(0)
     for cell in range(before):
-        share = (wanted[cell] / total + 0.08 * widths[cell]) / 1.08
+        share = (1 - _EVEN_SHARE) * wanted[cell] / total + _EVEN_SHARE * widths[cell]
         slope = widths[cell] / share
         # The inverse of the cumulative share is a sum of ramps, which needs no search.
         for edge in range(1, count + 1):

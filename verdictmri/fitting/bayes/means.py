@@ -16,7 +16,7 @@ class PosteriorMeans(GridPosterior):
 
     def __init__(self, model: SignalModel, protocol: Protocol) -> None:
         super().__init__(model, protocol)
-        self.passes = (8, 12, 20) if all(self._free) else (16, 24, 32)
+        self.passes = [(n, n, n) for n in ((8, 12, 20) if all(self._free) else (16, 24, 32))]
 
     def data(self, voxels: Voxels) -> tuple[Tensor, Tensor, Tensor]:
         shells = self._shells

@@ -28,7 +28,10 @@ class PosteriorModes(GridPosterior):
             self.form.first.parameter,
             self.form.second.parameter,
         ]
-        self.passes = (9, 12, 14, 24) if all(self._free) else (24, 32, 32, 48)
+        # Early passes only place the nodes. The fast diffusivity has the widest posterior, and needs the fewest.
+        self.passes = [(10, 9, 6), (14, 10, 8), (16, 12, 10), (22, 18, 20)]
+        if not all(self._free):
+            self.passes = [(nodes, nodes, nodes) for nodes in (24, 32, 32, 48)]
 
     def data(self, voxels: Voxels) -> tuple[Tensor, Tensor, Tensor]:
         signal, members = voxels.as_plain().signal, self._shells.members
