@@ -1,5 +1,6 @@
 """What the benchmarks share: phantoms, timing, and tables."""
 
+import compileall
 import platform
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import nibabel
 import numpy as np
 import torch
 
+import verdictmri
 from verdictmri import Protocol
 from verdictmri.models.choice import ModelChoice, load_model
 from verdictmri.simulation.phantom import FULL_SIGNAL, Phantom, scan_anatomy
@@ -70,6 +72,8 @@ def cost(*arguments, repeats=1):
 
 
 def command(*arguments, repeats=1):
+    """With bytecode, as pip leaves it. A checkout may have none."""
+    compileall.compile_dir(Path(verdictmri.__file__).parent, quiet=1)
     return cost("-m", "verdictmri", *arguments, repeats=repeats)
 
 

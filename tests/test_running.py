@@ -19,8 +19,8 @@ from verdictmri.runtime import allotted_cores
 # Runs the command line, and is killed without warning at its Nth change to the file system.
 KILLED_AT = """
 import itertools, os, signal, sys
-from verdictmri.cli.main import main
-import verdictmri.api, verdictmri.workflows.fit.dataset, verdictmri.preprocess.registration, charset_normalizer
+from verdictmri.__main__ import run
+import verdictmri.api, verdictmri.cli.main, verdictmri.workflows.fit.dataset, verdictmri.preprocess.registration, charset_normalizer
 
 def hook(event, arguments, changes=itertools.count()):
     writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
@@ -32,16 +32,18 @@ for line in sys.stdin:
     if not (child := os.fork()):
         last = int(last)
         sys.addaudithook(hook)
-        main(arguments)
+        sys.argv[1:] = arguments
+        run()
     print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
 """
 
 
 BRIEF_TRAINING = """
-from verdictmri.cli.main import FitOptions, main
+from verdictmri.__main__ import run
+from verdictmri.fitting.options import FitOptions
 from verdictmri.networks.recipe import Recipe
 FitOptions.recipe = Recipe(steps=400)
-main()
+run()
 """
 
 

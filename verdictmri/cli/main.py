@@ -1,9 +1,6 @@
 """The commands."""
 
-import atexit
-import gc
 import logging
-import sys
 from pathlib import Path
 from textwrap import indent
 from typing import Any
@@ -29,13 +26,6 @@ class _Application(click.Group):
     """Shows messages, and turns failures into one message and an exit status."""
 
     command_class = options.BidsCommand
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """As a program. The libraries' objects all last, and looking for garbage among them takes half a second."""
-        gc.set_threshold(200_000)
-        atexit.register(gc.freeze)
-        sys.setswitchinterval(1e-4)  # or a thread that reads would wait 5 ms for each block while another imports
-        return super().__call__(*args, **kwargs)
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         is_app = {*args} & {*options.LEVELS} and args[0] not in self.commands
