@@ -87,11 +87,13 @@ def rearranged():
     return Program(lambda inputs: rearranging(*inputs), [torch.zeros(1, 5), torch.zeros(1, 3)])
 
 
-@given(st.integers(1, 70), st.sampled_from("CF"), st.booleans(), st.integers(0, 1000))
+@given(st.integers(1, 70), st.sampled_from(["C", "F", "with gaps"]), st.booleans(), st.integers(0, 1000))
 def test_any_count_and_layout_of_voxels(rearranged, voxels, order, is_shared, seed):
     random = np.random.default_rng(seed)
     shapes = (voxels, 5), (1 if is_shared else voxels, 3)
-    tensors = [torch.from_numpy(np.asarray(random.normal(size=shape), np.float32, order=order)) for shape in shapes]
+    arrays = [random.normal(size=shape).astype(np.float32) for shape in shapes]
+    layout = {"C": np.ascontiguousarray, "F": np.asfortranarray, "with gaps": lambda x: x.repeat(2, axis=1)[:, ::2]}
+    tensors = [torch.from_numpy(layout[order](array)) for array in arrays]
     torch.testing.assert_close(rearranged(tensors), rearranging(*tensors), rtol=1e-5, atol=1e-5)
 
 

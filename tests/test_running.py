@@ -20,7 +20,8 @@ from verdictmri.runtime import allotted_cores
 KILLED_AT = """
 import itertools, os, signal, sys
 from verdictmri.__main__ import run
-import verdictmri.api, verdictmri.cli.main, verdictmri.workflows.fit.dataset, verdictmri.preprocess.registration, charset_normalizer
+import verdictmri.api, verdictmri.cli.main, verdictmri.workflows.fit.dataset, verdictmri.preprocess.registration
+import charset_normalizer
 
 def hook(event, arguments, changes=itertools.count()):
     writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)

@@ -12,7 +12,7 @@ from llvmlite import ir
 
 from verdictmri.fusion.operations import COMPARISONS, ELEMENTWISE, REDUCTIONS
 from verdictmri.fusion.planning import WIDTH, Constants, Earlier, Line, Loop, Rows, block_size
-from verdictmri.fusion.vectors import Vector, align_stack, spread
+from verdictmri.fusion.vectors import Vector, align_stack, spread, transposed
 
 _INTEGER, _ADDRESS = ir.IntType(64), ir.PointerType()
 _AHEAD = 4 * WIDTH  # voxels, which are fetched from memory before they are needed
@@ -22,9 +22,7 @@ def emit(loops: list[Loop]) -> str:
     module = ir.Module()
     code = _Function(module, "run", _INTEGER, _ADDRESS, _ADDRESS, _ADDRESS)
     builder, (voxels, arrays, tables, workspace) = code.builder, code.arguments
-    with code.repeating(builder.udiv(builder.add(voxels, _INTEGER(WIDTH - 1)), _INTEGER(WIDTH))) as block:
-        first, last = builder.mul(block, _INTEGER(WIDTH)), builder.sub(voxels, _INTEGER(WIDTH))
-        first = builder.select(builder.icmp_signed("<", first, last), first, last)
+    with code.blocks(voxels, WIDTH) as first:
         for number, loop in enumerate(loops):
             # One function for each loop, since LLVM takes far longer over one large function.
             part = _LoopFunction(module, f"loop{number}", loop)
@@ -56,6 +54,12 @@ class _Function:
     def item(self, address: Any, index: Any, kind: Any = _INTEGER) -> Any:
         return self.builder.load(self.at(address, index, kind), typ=kind)
 
+    def prefetch(self, address: Any) -> None:
+        """Ask for memory that will be read soon. Any address is harmless."""
+        kind = ir.FunctionType(ir.VoidType(), [_ADDRESS, *[ir.IntType(32)] * 3])
+        function = self.function.module.declare_intrinsic("llvm.prefetch.p0", fnty=kind)
+        self.builder.call(function, [address, *map(ir.IntType(32), (0, 2, 1))])
+
     def variable(self, value: Any) -> Any:
         with self.builder.goto_entry_block():
             place = self.builder.alloca(value.type)
@@ -73,6 +77,14 @@ class _Function:
         builder.store(following := builder.add(index, _INTEGER(1)), counter)
         builder.cbranch(builder.icmp_signed("<", following, count), body, after)
         builder.position_at_end(after)
+
+    @contextmanager
+    def blocks(self, count: Any, size: int) -> Iterator[Any]:
+        """A loop that yields the start of each block. The last one ends at `count`, and so may overlap another."""
+        builder = self.builder
+        with self.repeating(builder.udiv(builder.add(count, _INTEGER(size - 1)), _INTEGER(size))) as block:
+            first, last = builder.mul(block, _INTEGER(size)), builder.sub(count, _INTEGER(size))
+            yield builder.select(builder.icmp_signed("<", first, last), first, last)
 
 
 class _LoopFunction(_Function):
@@ -160,29 +172,42 @@ def _reader(module: Any, is_double: bool) -> Any:
         return module.globals[name]
     code = _Function(module, name, _ADDRESS, _INTEGER, _INTEGER, _INTEGER, _ADDRESS)
     builder, (start, stride, voxel_stride, count, target) = code.builder, code.arguments
-    number, row = _number(is_double), _row(is_double)
-    prefetch = module.declare_intrinsic(
-        "llvm.prefetch.p0", fnty=ir.FunctionType(ir.VoidType(), [_ADDRESS, *[ir.IntType(32)] * 3])
-    )
-    cases = builder.switch(voxel_stride, strided := builder.append_basic_block())
-    for known in (0, 8 if is_double else 4, None):
-        builder.position_at_end(block := strided if known is None else builder.append_basic_block())
-        if known is not None:
-            cases.add_case(known, block)
+    number, row, size = _number(is_double), _row(is_double), 8 if is_double else 4
+
+    def equals(value: Any, known: int) -> Any:
+        return builder.icmp_signed("==", value, _INTEGER(known))
+
+    def store(index: Any, value: Any) -> None:
+        builder.store(value, code.at(target, index, row), align=32)
+
+    def of_voxel(address: Any, lane: int) -> Any:
+        return code.at(address, builder.mul(_INTEGER(lane), voxel_stride))
+
+    with builder.if_then(equals(voxel_stride, 0)):
+        with code.repeating(count) as index:
+            store(index, spread(builder, code.item(code.at(start, builder.mul(index, stride)), 0, number), WIDTH))
+        builder.ret_void()
+    with builder.if_then(equals(voxel_stride, size)):  # the voxels lie together, as in a row
         with code.repeating(count) as index:
             source = code.at(start, builder.mul(index, stride))
-            if known is None:
-                value = row(ir.Undefined)
-                for lane in range(WIDTH):
-                    own = code.item(code.at(source, builder.mul(_INTEGER(lane), voxel_stride)), 0, number)
-                    value = builder.insert_element(value, own, _INTEGER(lane))
-            elif known:
-                value = builder.load(source, typ=row, align=4)
-                builder.call(prefetch, [code.at(source, known * _AHEAD), *map(ir.IntType(32), (0, 2, 1))])
-            else:
-                value = spread(builder, code.item(source, 0, number), WIDTH)
-            builder.store(value, code.at(target, index, row), align=32)
+            store(index, builder.load(source, typ=row, align=4))
+            code.prefetch(code.at(source, size * _AHEAD))
         builder.ret_void()
+    # Where each voxel's numbers lie together instead, they are read four at a time.
+    with builder.if_then(builder.and_(equals(stride, size), builder.icmp_signed(">=", count, _INTEGER(4)))):
+        with code.blocks(count, 4) as first:
+            source, four = code.at(start, first, number), ir.VectorType(number, 4)
+            fours = [builder.load(of_voxel(source, lane), typ=four, align=4) for lane in range(WIDTH)]
+            for place, value in enumerate(transposed(builder, fours)):
+                store(index := builder.add(first, _INTEGER(place)), value)
+                code.prefetch(code.at(of_voxel(start, WIDTH), index, row))
+        builder.ret_void()
+    with code.repeating(count) as index:
+        source, value = code.at(start, builder.mul(index, stride)), row(ir.Undefined)
+        for lane in range(WIDTH):
+            value = builder.insert_element(value, code.item(of_voxel(source, lane), 0, number), _INTEGER(lane))
+        store(index, value)
+    builder.ret_void()
     return code.function
 
 

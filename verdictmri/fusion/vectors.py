@@ -1,5 +1,6 @@
 """Arithmetic on several voxels at once, written as LLVM instructions. All compiled code shares its exp and log."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from llvmlite import ir
@@ -113,3 +114,23 @@ def spread(builder: Any, number: Any, width: int) -> Any:
     """The same number in every lane."""
     first = builder.insert_element(ir.VectorType(number.type, width)(ir.Undefined), number, ir.IntType(32)(0))
     return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), width)(None))
+
+
+def transposed(builder: Any, fours: list[Any]) -> list[Any]:
+    """From four numbers of each of 16 voxels to each number of all voxels, by moves that processors do quickly."""
+
+    def shuffled(a: Any, b: Any, lanes: Iterable[int]) -> Any:
+        lanes = list(lanes)
+        return builder.shuffle_vector(a, b, ir.VectorType(ir.IntType(32), len(lanes))(lanes))
+
+    def interleaved(a: Any, b: Any, first: int) -> Any:
+        """Within each four lanes: a's and b's at `first`, and then their next."""
+        return shuffled(a, b, (four + first + lane for four in range(0, 16, 4) for lane in (0, 16, 1, 17)))
+
+    rows = []
+    for place in range(4):
+        a, b, c, d = fours[place::4]
+        rows.append(shuffled(shuffled(a, b, range(8)), shuffled(c, d, range(8)), range(16)))
+    for _ in range(2):
+        rows = [interleaved(rows[place], rows[place + 2], first) for place in (0, 1) for first in (0, 2)]
+    return rows
