@@ -1,11 +1,13 @@
 """Speed, cost and accuracy of the network and the batched solver beside scipy, through `verdictmri.fit` on one core.
 
 Every time covers the whole call: noise estimate, normalisation, fit and all maps. The network is trained beforehand.
-Times are the best of three calls, as for the scans of a cohort. What a first call adds is given apart.
+The fitters take turns, so that a busy machine slows them alike. Times are medians of repeated calls, as for the scans
+of a cohort. What a first call adds is given apart.
 """
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -22,6 +24,7 @@ from verdictmri.workflows.benchmark.clinical import clinical_scan, clinical_sett
 
 CASES = [("brain153", BRAIN, 40), ("another brain protocol", OTHER_BRAIN_PROTOCOL, 40), ("prostate20", PROSTATE, 30)]
 SCIPY_VOXELS, BATCHED_VOXELS, NETWORK_VOXELS = 1000, 20_000, 200_000
+TURNS = 5
 
 
 def axis_error(maps, truth):
@@ -41,14 +44,18 @@ def network_alone(protocol, scipy_seconds):
     )
 
 
-def with_level(protocol, snr, scipy_seconds):
-    """The default for an image, in which neighbours correct the level."""
+def with_level(protocol, snr):
+    """A call of the default for an image, in which neighbours correct the level; and its number of voxels."""
     model, shape = ModelChoice().model_for(protocol), (112, 112, 60)
     settings = replace(clinical_settings(model, Scanner(), snr, 11), shape=shape, pelvis=False)
     signals, protocol, anatomy = clinical_scan(model, protocol, settings)
     options = {"mask": anatomy.labels.reshape(shape, order="F") > 0, "voxel_size": settings.voxel_size, "device": "cpu"}
-    seconds = timed(verdictmri.fit, signals, protocol, nprocs=1, repeats=3, **options)[0] / options["mask"].sum()
-    print(f"\nThe network with its level: {seconds * 1e6:.1f} µs, {scipy_seconds / seconds:,.0f} times scipy.")
+    return partial(verdictmri.fit, signals, protocol, nprocs=1, **options), options["mask"].sum()
+
+
+def in_turns(calls):
+    """The median time of each."""
+    return np.median([[timed(call)[0] for call in calls] for _ in range(TURNS)], axis=0)
 
 
 def on_two_cores(signals, protocol):
@@ -56,8 +63,10 @@ def on_two_cores(signals, protocol):
     for method in ("dl", "nlls") if protocol is not PROSTATE else ("dl", "nlls", "amico", "bayes"):
         is_slow = method == "bayes" or (method == "nlls" and protocol is not PROSTATE)
         ratios = []
-        for some in [signals] if is_slow else [signals, phantom_voxels(protocol, 5 * len(signals), 40)[0]]:
-            one, two = (timed(verdictmri.fit, some, protocol, method, nprocs=n, repeats=2)[0] for n in (1, 2))
+        for some in (
+            [signals[: len(signals) // 4]] if is_slow else [signals, phantom_voxels(protocol, 5 * len(signals), 40)[0]]
+        ):
+            one, two = in_turns([partial(verdictmri.fit, some, protocol, method, nprocs=n) for n in (1, 2)])
             ratios.append(f"{one / two:.2f}")
         row(method, *ratios)
 
@@ -66,23 +75,26 @@ def run(protocol, snr):
     signals, truth = phantom_voxels(protocol, NETWORK_VOXELS, snr)
     compared = signals[:SCIPY_VOXELS]
     fitters = {
-        "scipy": (SCIPY_VOXELS, {"method": "nlls", "solver": "scipy", "device": "cpu"}),
+        "scipy": (SCIPY_VOXELS // TURNS, {"method": "nlls", "solver": "scipy", "device": "cpu"}),
         "batched": (BATCHED_VOXELS, {"method": "nlls", "device": "cpu"}),
         "resnet": (NETWORK_VOXELS, {"method": "dl", "device": "cpu"}),
     }
     if torch.cuda.is_available():
         fitters["resnet, CUDA"] = NETWORK_VOXELS, {"method": "dl", "device": "cuda"}
-    times, maps = {}, {}
+    calls, maps, firsts = {}, {}, {}
     for name, (count, options) in fitters.items():
-        seconds, maps[name] = timed(verdictmri.fit, compared, protocol, nprocs=1, **options)
+        maps[name] = verdictmri.fit(compared, protocol, nprocs=1, **options)
+        calls[name] = (call := partial(verdictmri.fit, signals[:count], protocol, nprocs=1, **options)), count
         if name != "scipy":
-            verdictmri.fit(signals[:count], protocol, nprocs=1, **options)  # so that its code is in the cache
+            call()  # so that its code is in the cache
             # A new thread has none of the fitters that the last one kept.
             with ThreadPoolExecutor(1) as thread:
-                first = thread.submit(timed, verdictmri.fit, signals[:count], protocol, nprocs=1, **options).result()[0]
-            seconds, _ = timed(verdictmri.fit, signals[:count], protocol, nprocs=1, repeats=3, **options)
-            print(f"{name}: a first call takes {first - seconds:.2f} s more")
-        times[name] = seconds / count
+                firsts[name] = thread.submit(timed, call).result()[0]
+    calls["level"] = with_level(protocol, snr)
+    seconds = dict(zip(calls, in_turns([call for call, _ in calls.values()]), strict=True))
+    times = {name: seconds[name] / count for name, (_, count) in calls.items()}
+    for name, first in firsts.items():
+        print(f"{name}: a first call takes {first - seconds[name]:.2f} s more")
     truth = {name: values[:SCIPY_VOXELS] for name, values in truth.items()}
     scalars = ModelChoice().model_for(protocol).scalars
     header(
@@ -108,7 +120,7 @@ def run(protocol, snr):
             f"{np.median(axis_error(result, truth)):.1f}°" if "axis" in truth else "",
         )
     network_alone(protocol, times["scipy"])
-    with_level(protocol, snr, times["scipy"])
+    print(f"\nWith its level: {times['level'] * 1e6:.1f} µs, {times['scipy'] / times['level']:,.0f} times scipy.")
     on_two_cores(signals, protocol)
     clean, truth = phantom_voxels(protocol, 5000, np.inf)
     result = verdictmri.fit(clean, protocol, "nlls")

@@ -40,7 +40,8 @@ def amico(python, signals):
     scheme = np.column_stack([PROSTATE.bvecs, strength, *(PROSTATE.timings[[1, 0, 2]] / 1000)])
     # It divides by one mean b0, so each echo time is divided by its own beforehand.
     normalised = signals / np.repeat(signals[:, PROSTATE.is_b0], 4, axis=1)
-    return elsewhere(python, "amico_peer.py", signals=normalised, scheme=scheme)
+    runs = (elsewhere(python, "amico_peer.py", signals=normalised, scheme=scheme) for _ in range(3))
+    return min(runs, key=lambda run: run[0])  # the best of three, as ours are
 
 
 def elsewhere(python, script, **arrays):
