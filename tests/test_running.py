@@ -172,3 +172,22 @@ def test_a_foreign_dataset_is_not_written_into(study, shells):
     write_shells(study.out, np.ones((2, 2, 2, 20)), PROSTATE)
     assert_mentions(run("fit-nlls", study.bids, study.out, status=65), "not verdictmri's output")
     assert contents(study.bids) == before
+
+
+def test_the_program_leaves_with_its_status_once_threads_and_exit_handlers_are_done():
+    script = """
+import atexit, click, threading
+from verdictmri.__main__ import run
+from verdictmri.cli.main import main
+
+@main.command(cls=click.Command)
+def late():
+    atexit.register(print, "handler", end="")
+    threading.Timer(0.2, print, ["thread"]).start()
+    raise SystemExit(3)
+
+run()
+"""
+    buffered = os.environ | {"PYTHONUNBUFFERED": ""}
+    done = subprocess.run([sys.executable, "-c", script, "late"], env=buffered, capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr) == (3, "thread\nhandler", "")
