@@ -7,8 +7,13 @@ from common import PROSTATE, header, row
 
 import verdictmri
 from verdictmri.models.choice import ModelChoice
-from verdictmri.simulation.phantom import Phantom
-from verdictmri.workflows.benchmark.clinical import EFFECTS, clinical_scan, clinical_settings, regional_scores
+from verdictmri.workflows.benchmark.clinical import (
+    EFFECTS,
+    clinical_scan,
+    clinical_settings,
+    organ_regions,
+    regional_scores,
+)
 
 MODEL, SEEDS = ModelChoice().model_for(PROSTATE), range(31, 55)
 CASES = [("none", 20), ("none", 40), ("none", 80), ("averages", 12), ("all", 12), ("all", 20), ("trace", 20)]
@@ -19,13 +24,12 @@ def tumour_errors(effect, snr, seed):
     """One for each fitter."""
     settings = clinical_settings(MODEL, EFFECTS[effect][0], snr, seed)
     signals, protocol, anatomy = clinical_scan(MODEL, PROSTATE, settings)
-    regions = {tissue.name: label for label, tissue in enumerate(Phantom(MODEL, np.ones(3), 0).organ, start=1)}
-    fits = (
-        verdictmri.fit(signals, protocol, voxel_size=settings.voxel_size, **options) for options in FITTERS.values()
-    )
-    return [
-        regional_scores(MODEL, maps, np.isfinite(maps["fic"]), anatomy, regions)["tumour_bias_fic"] for maps in fits
-    ]
+    errors = []
+    for options in FITTERS.values():
+        maps = verdictmri.fit(signals, protocol, voxel_size=settings.voxel_size, **options)
+        scores = regional_scores(MODEL, maps, np.isfinite(maps["fic"]), anatomy, organ_regions(MODEL))
+        errors.append(scores["tumour_bias_fic"])
+    return errors
 
 
 if __name__ == "__main__":

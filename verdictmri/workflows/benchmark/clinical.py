@@ -6,7 +6,7 @@ import numpy as np
 
 from verdictmri.acquisition.protocol import Protocol
 from verdictmri.models.signal_model import SignalModel
-from verdictmri.simulation.phantom import Anatomy, is_for_the_brain
+from verdictmri.simulation.phantom import Anatomy, Phantom, is_for_the_brain
 from verdictmri.simulation.scanner import Scanner
 from verdictmri.stats.comparison import Arrays
 from verdictmri.workflows.simulate import Simulation, stored_series
@@ -42,6 +42,11 @@ def clinical_scan(model: SignalModel, protocol: Protocol, settings: Simulation) 
     volumes, images = zip(*stored_series(examination, protocol, anatomy), strict=True)
     parts = [settings.scanner.stored_protocol(protocol.select(own)) for own in volumes]
     return np.asfortranarray(np.concatenate(images, axis=3)), Protocol.join(parts), anatomy
+
+
+def organ_regions(model: SignalModel) -> dict[str, int]:
+    """The label of each tissue of the phantom's brain or gland, by name."""
+    return {tissue.name: label for label, tissue in enumerate(Phantom(model, np.ones(3), 0).organ, start=1)}
 
 
 def regional_scores(

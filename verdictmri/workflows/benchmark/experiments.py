@@ -34,7 +34,13 @@ from verdictmri.simulation.training_signals import paper_signals
 from verdictmri.stats.comparison import Arrays, Rows
 from verdictmri.stats.repeatability import within_subject_cv
 from verdictmri.table_writing import tsv_bytes
-from verdictmri.workflows.benchmark.clinical import EFFECTS, clinical_scan, clinical_settings, regional_scores
+from verdictmri.workflows.benchmark.clinical import (
+    EFFECTS,
+    clinical_scan,
+    clinical_settings,
+    organ_regions,
+    regional_scores,
+)
 
 _CLINICAL_SEED = 2027  # used for no tuning
 
@@ -146,7 +152,7 @@ def repeatability(setup: Experiment) -> Rows:
 
 def clinical(setup: Experiment) -> Rows:
     """Each fitter's regional bias, voxel error and SD coverage, for each effect of a scanner and each SNR."""
-    model, rows = setup.model, []
+    model, regions, rows = setup.model, organ_regions(setup.model), []
     entrants = {name: FitOptions(device=setup.device, **CLASSICAL_FITTERS[name]) for name in setup.fitters}
     for recipe in setup.recipes:
         usual = FitOptions("dl", network=recipe.network, device=setup.device, seed=recipe.seed)
@@ -162,7 +168,6 @@ def clinical(setup: Experiment) -> Rows:
             settings = clinical_settings(model, scanner, snr, seed=_CLINICAL_SEED)
             data, protocol, anatomy = clinical_scan(model, setup.protocol, settings)
             mask = (signals := Signals.of(data, protocol)).foreground()
-            regions = {tissue.name: n for n, tissue in enumerate(Phantom(model, np.ones(3), 0).organ, start=1)}
             for name, options in entrants.items():
                 learned = choose_learned(options, model, protocol, partial(_study, signals, mask))
                 maps = Pipeline(options, model, learned).run(signals, mask, settings.voxel_size).maps
