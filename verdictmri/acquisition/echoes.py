@@ -41,10 +41,11 @@ def echo_labels(protocol: Protocol) -> np.ndarray:
     known = np.isfinite(protocol.te_ms)
     times = np.unique(protocol.te_ms[known])
     starts = times[np.diff(times, prepend=-np.inf) > TE_TOLERANCE_MS]
+    labels = np.searchsorted(starts, protocol.te_ms[known], side="right") - 1
     if known.all():
-        return np.searchsorted(starts, protocol.te_ms, side="right") - 1
+        return labels
     keys = np.zeros((len(protocol), 4))
-    keys[known, 0] = np.searchsorted(starts, protocol.te_ms[known], side="right")
+    keys[known, 0] = labels
     pulses = np.nan_to_num(np.stack([protocol.small_delta_ms, protocol.big_delta_ms, protocol.cycles], axis=1))
     for series in np.unique(protocol.series[~known]):
         unknown = ~known & (protocol.series == series)
