@@ -26,16 +26,18 @@ def _log(x: "Vector") -> "Vector":
 
 
 def _atan2(y: "Vector", x: "Vector") -> "Vector":
-    """Of float32, to 3e-7. The angle is folded into the first sixteenth of a turn, where Taylor's series is short."""
+    """Of float32, to 4e-7. The angle is folded into the first sixteenth of a turn, where Taylor's series is short."""
     height, width = y.apply("fabs"), x.apply("fabs")
-    ratio = height.choose("==", width, height.choose("==", 0, 0, 1), _minimum(height, width) / _maximum(height, width))
+    if_equal = height.choose("==", 0, 0, 1)  # for 0/0 and ∞/∞
+    ratio = height.choose("==", width, if_equal, _minimum(height, width) / _maximum(height, width))
     t = ratio / (1 + (1 + ratio * ratio).apply("sqrt"))  # the tangent of half the angle
     series = t.like(0)
     for power in range(15, 0, -2):
         series = 1 / power - t * t * series
     angle = 2 * t * series
     angle = height.choose(">", width, math.pi / 2 - angle, angle)
-    return x.like(1).apply("copysign", x).choose("<", 0, math.pi - angle, angle).apply("copysign", y)
+    sign_of_x = x.like(1).apply("copysign", x)  # also of −0
+    return sign_of_x.choose("<", 0, math.pi - angle, angle).apply("copysign", y)
 
 
 def _silu_backward(slope: "Vector", x: "Vector") -> "Vector":

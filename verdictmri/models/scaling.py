@@ -26,7 +26,8 @@ def in_b_range(model: SignalModel, protocol: Protocol) -> np.ndarray:
     """By the nominal b of each shell, so that jitter does not split one."""
     if not model.b_range:
         return np.ones(len(protocol), bool)
-    (low, high), b = model.b_range, np.zeros(len(protocol))
+    low, high = model.b_range
+    b = np.zeros(len(protocol))
     for shell in as_seen(model, protocol).shells:
         b[shell.volumes] = shell.b
     return (b >= 0.98 * low) & (b <= 1.02 * high)

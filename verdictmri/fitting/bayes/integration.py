@@ -35,7 +35,8 @@ EDGE, VALUE, MASS, SCALE, SCALE_SQUARED, _LOG_PRIOR = range(6)
 FIELDS = 6
 SPARE = 10  # sets of rows for intermediate results: four along c, and six for the planes
 
-_BLUR, _EVEN_SHARE = 0.4, 0.14  # the second is the share of the nodes that is spread over the whole range
+_BLUR = 0.4  # a cell also draws nodes by this much of the highest root at or beside it
+_EVEN_SHARE = 0.14  # of the nodes, which is spread over the whole range
 _DEPTH = 8.0  # m is integrated as far as its likelihood stays above e⁻⁸ of the highest
 # Gauss–Legendre's points and weights for m: for the last pass, and for those that only place the next one's nodes.
 _FINE, _COARSE = (np.array(np.polynomial.legendre.leggauss(count), np.float32) for count in (10, 5))

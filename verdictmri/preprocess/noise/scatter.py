@@ -155,13 +155,17 @@ class _Sample:
 
     @cached_property
     def _products(self) -> np.ndarray:
-        """Of each pair of volumes."""
+        """The normal matrix of a regression on the volumes, (volumes, volumes)."""
         return self.rows.T @ self.rows
 
     def residuals(
         self, volumes: np.ndarray, matrix: np.ndarray, leaky: bool
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Ways to leave mostly noise: residuals (voxels, k) of variance σ², and each voxel's mean magnitude."""
+        """Ways to leave mostly noise: residuals (voxels, k) of variance σ², and each voxel's mean magnitude.
+
+        Both are in the image's units. `matrix` is the `contrasts` of the volumes, (volumes, k). If those are `leaky`,
+        they leave some anisotropy behind.
+        """
         own, has_contrasts = self.rows[:, volumes], bool(matrix.size)
         matrix = matrix if has_contrasts else np.eye(len(volumes))
         residuals, level = own @ matrix, own.mean(axis=1)
@@ -176,18 +180,24 @@ class _Sample:
             yield (residuals - near @ matrix).take(paired, axis=0) / np.sqrt(2), (level + near.mean(axis=1))[paired] / 2
         # It also shows in the other volumes, whose noise is independent.
         if len(level) >= _ENOUGH_VOXELS / 3:
-            yield self._without_others(volumes, matrix, residuals), level
+            yield self._regressed_out(volumes, matrix, residuals), level
 
-    def _without_others(self, volumes: np.ndarray, matrix: np.ndarray, residuals: np.ndarray) -> np.ndarray:
-        """What a linear fit of the other volumes leaves of these residuals, scaled up for what it takes by chance."""
-        count, others = len(self.rows), np.delete(np.arange(self.rows.shape[1]), volumes)
-        if len(others) > count // 2:  # they would fit the noise too, so only their main components are used
+    def _regressed_out(self, volumes: np.ndarray, matrix: np.ndarray, residuals: np.ndarray) -> np.ndarray:
+        """What is left of the residuals (voxels, k) after a linear regression on all other volumes.
+
+        Each regressor also takes a degree of freedom from the noise, so the rest is scaled back to the variance σ².
+        """
+        voxels, others = len(self.rows), np.delete(np.arange(self.rows.shape[1]), volumes)
+        regressors = min(len(others), voxels // 2)
+        if regressors < len(others):  # so many would fit the noise too, so their principal components stand in
             without_gain = self.rows[:, others] / np.linalg.norm(self.rows[:, others], axis=0).clip(min=1e-300)
-            basis = np.linalg.svd(without_gain, full_matrices=False)[0][:, : count // 2]
-            return (residuals - basis @ (basis.T @ residuals)) / np.sqrt(1 - count // 2 / count)
-        weights, products = np.zeros((self.rows.shape[1], matrix.shape[1])), self._products[others]
-        weights[others] = np.linalg.lstsq(products[:, others], products[:, volumes] @ matrix, rcond=1e-12)[0]
-        return (residuals - self.rows @ weights) / np.sqrt(1 - len(others) / count)
+            components = np.linalg.svd(without_gain, full_matrices=False)[0][:, :regressors]
+            explained = components @ (components.T @ residuals)
+        else:
+            weights, products = np.zeros((self.rows.shape[1], matrix.shape[1])), self._products[others]
+            weights[others] = np.linalg.lstsq(products[:, others], products[:, volumes] @ matrix, rcond=1e-12)[0]
+            explained = self.rows @ weights
+        return (residuals - explained) / np.sqrt(1 - regressors / voxels)
 
 
 def _estimate(residuals: np.ndarray, level: np.ndarray) -> _Estimate:
